@@ -25,6 +25,8 @@ option(MOE_MPI "Build the MPI transport" ${with_MPI})
 option(MOE_SPECS "Build the back ends and programs that only the tests use" OFF)
 option(MOE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 option(MOE_WERROR "Treat warnings as errors" OFF)
+set(MOE_CUTLASS_INCLUDE "$ENV{MOE_CUTLASS_INCLUDE}" CACHE PATH "CUTLASS's headers, for a fast path of the experts")
+set(MOE_CUDNN_FRONTEND_INCLUDE "$ENV{MOE_CUDNN_FRONTEND_INCLUDE}" CACHE PATH "The headers of cuDNN's front end")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -35,8 +37,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON) # A bundle is a build tree that has moved.
 
-# Functions in a table share one signature, so unused parameters are normal.
-add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wshadow;-Wno-unused-parameter>")
+# Functions in a table share one signature, so unused parameters are normal. A forgotten case of an enum never is.
+add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wshadow;-Wno-unused-parameter;-Werror=switch>")
 if(MOE_WERROR)
   add_compile_options($<$<COMPILE_LANGUAGE:C,CXX>:-Werror>)
 endif()

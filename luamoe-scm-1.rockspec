@@ -14,7 +14,7 @@ description = {
 supported_platforms = { "linux" }
 
 -- LuaRocks knows LuaJIT as Lua 5.1.
-dependencies = { "lua == 5.1", "dkjson", "argparse" }
+dependencies = { "lua == 5.1", "argparse" }
 
 build = {
   type = "cmake",

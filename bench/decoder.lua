@@ -8,7 +8,7 @@ local json = require "dkjson"
 local moe = require "moe"
 local timing = require "timing"
 
-local LEAST_RATIO, MOST_PEAK = 1.5, 1.2
+local MIN_RATIO, MIN_BFLOAT16_TRAINING_RATIO, MAX_PEAK = 1.5, 2, 1.2
 
 -- The proportions of Qwen3's MoEs, at 115 million parameters.
 local MODEL = {
@@ -29,7 +29,9 @@ local WORK = { batch = 4, length = 256, prompt = 32, new_tokens = 64 }
 local parser = argparse("decoder.lua", "Times an MoE decoder beside transformers, and fails if a target is missed.")
 parser:argument("part", "What to measure. (default: all three)"):choices({ "train", "generate", "load" }):args("*")
 parser:option("--model", "A folder or a name on the hub, in place of a model with random weights.")
-parser:option("--dtype", "The type of the weights on both sides.", "float32"):choices { "float32", "bfloat16" }
+parser
+  :option("--dtype", "The type of the weights on both sides. (default: float32, and for train then bfloat16)")
+  :choices { "float32", "bfloat16" }
 parser:option("--rounds", "Turns for each side.", "2", tonumber)
 parser:option("--seconds", "Time spent on each measurement.", "4", tonumber)
 parser:option("--side", "Be one process of the benchmark, for this request."):hidden(true)
@@ -65,7 +67,7 @@ function measure.train(request, ids)
   local optimizer = moe.optim.AdamW(model, { lr = 1e-8 })
   local function step()
     optimizer:zero_grad()
-    local loss = moe.cross_entropy(model(ids:narrow(2, 1, request.length)), ids:narrow(2, 2, request.length))
+    local loss = model(ids:narrow(2, 1, request.length), { shift_labels = ids:narrow(2, 2, request.length) })
     loss:backward()
     optimizer:step()
     first_loss = first_loss or loss:item()
@@ -89,7 +91,7 @@ local function check_loading(request)
   local answer = ask(OURS, request)
   local text = "loading %.0f MB of weights peaks at %.2f times that, for the whole process; the limit is %g"
   local ratio = answer.figure / answer.result
-  timing.verdict(ratio <= MOST_PEAK, text, answer.result / 1e6, ratio, MOST_PEAK)
+  timing.verdict(ratio <= MAX_PEAK, text, answer.result / 1e6, ratio, MAX_PEAK)
 end
 
 local function compare(request)
@@ -107,13 +109,14 @@ local function compare(request)
   if request.dtype == "float32" and not agree then
     timing.fail("%s gives %s here, but %s in transformers", request.part, ours.result, peer.result)
   end
-  local text = "%s takes %.0f ms, and %.0f in transformers (%s): %.2f times as fast; the target is at least %g"
+  local text = "%s in %s takes %.0f ms, and %.0f in transformers (%s): %.2f times as fast; the target is at least %g"
   local ratio = peer.figure / ours.figure
-  timing.verdict(ratio >= LEAST_RATIO, text, request.part, ours.figure, peer.figure, peer.way, ratio, LEAST_RATIO)
+  local target = request.part == "train" and request.dtype == "bfloat16" and MIN_BFLOAT16_TRAINING_RATIO or MIN_RATIO
+  timing.verdict(ratio >= target, text, request.part, request.dtype, ours.figure, peer.figure, peer.way, ratio, target)
 end
 
 local scratch = timing.last_line_of { "mktemp", "-d" }
-local request = { model = args.model or scratch, inputs = scratch .. "/inputs", dtype = args.dtype }
+local request = { model = args.model or scratch, inputs = scratch .. "/inputs" }
 request.seconds, request.device = args.seconds, moe.default_device()
 for name, value in pairs(WORK) do
   request[name] = value
@@ -124,13 +127,17 @@ moe.safetensors.save(request.inputs, { ids = moe.randint(MODEL.vocab_size, { WOR
 collectgarbage()
 moe.empty_cache()
 
-local header = "%s on %s. train: a step of AdamW on %d x %d tokens. generate: %d tokens after %d."
-print(header:format(args.dtype, request.device, WORK.batch, WORK.length, WORK.new_tokens, WORK.prompt))
+local header = "On %s. train: a step of AdamW on %d x %d tokens. generate: %d tokens after %d."
+print(header:format(request.device, WORK.batch, WORK.length, WORK.new_tokens, WORK.prompt))
 for _, part in ipairs(#args.part > 0 and args.part or { "load", "generate", "train" }) do
-  request.part = part
+  request.part, request.dtype = part, args.dtype or "float32"
   if part == "load" then
     check_loading(request)
   else
+    compare(request)
+  end
+  if part == "train" and not args.dtype then
+    request.dtype = "bfloat16"
     compare(request)
   end
 end

@@ -78,16 +78,22 @@ local function compare_speed(chosen, args)
     if python ~= "" then take_turn(peer, request) end
   end
   local device = args.label or request.device
-  print(("luamoe %s, float32 on %s"):format(peer.name and "beside " .. peer.name or "alone", device))
+  print(
+    ("luamoe %s on %s; float32 unless a row names its type"):format(
+      peer.name and "beside " .. peer.name or "alone",
+      device
+    )
+  )
   print_comparison(chosen, ours, peer)
 end
 
----The whole main job, on the CPU: a GPU's libraries alone would fill the target.
+---The whole Fashion-MNIST example, on the CPU: a GPU's libraries alone would fill the target.
 local function check_memory()
   local script, out = folder .. "/../examples/train.lua", last_line_of { "mktemp", "-d" }
   local bytes = last_line_of { "env", "MOE_DEVICE=cpu", "luajit", folder .. "/memory.lua", script, "--out", out }
   last_line_of { "rm", "-r", out }
-  local peak, message = tonumber(bytes) / 1e6, "the main job peaks at %.0f MB resident; the target is under %d"
+  local peak, message =
+    tonumber(bytes) / 1e6, "the Fashion-MNIST example peaks at %.0f MB resident; the target is under %d"
   timing.verdict(peak < MEMORY_TARGET_MB, message, peak, MEMORY_TARGET_MB)
 end
 
@@ -97,7 +103,10 @@ end
 
 local parser = argparse("./run bench", "Times luamoe beside PyTorch, and fails if a target is missed.")
 parser
-  :argument("workload", "small, fine, coarse, decode, vit, embedding, memory or TOKENS,D_MODEL,D_FF,EXPERTS,K.")
+  :argument(
+    "workload",
+    "small, fine, coarse, decode, vit, embedding, memory or TOKENS,D_MODEL,D_FF,EXPERTS,K. Add :bfloat16 to a layer."
+  )
   :args("*")
 parser:option("--rounds", "Turns for each side.", "3", matching("^[1-9]%d*$", "a positive whole number"))
 parser:option("--seconds", "Time spent on each measurement.", "2", matching("^[%d.]+$", "a number of seconds"))

@@ -34,9 +34,9 @@ end
 ---@param sizes bench.Layer
 ---@return bench.Result
 local function measure_layer(sizes)
-  local layer, inputs = timing.layer(sizes), {}
+  local layer, inputs = timing.layer(sizes, { dtype = sizes.dtype }), {}
   for i = 1, sizes.inputs do
-    inputs[i] = moe.randn({ sizes.tokens, sizes.d_model }, { requires_grad = sizes.backward })
+    inputs[i] = moe.randn({ sizes.tokens, sizes.d_model }, { dtype = sizes.dtype, requires_grad = sizes.backward })
   end
 
   local function step(x)

@@ -40,7 +40,7 @@ class Block(nn.Module):
 
 
 class ViTMoE(nn.Module):
-    """28 x 28 pictures, patch 7, width 64, 4 heads, d_ff 128, depth 4, no dropout: 372,106 parameters."""
+    """28 x 28 images, patch 7, width 64, 4 heads, d_ff 128, depth 4, no dropout: 372,106 parameters."""
 
     def __init__(self, d: int = 64, ff: int = 128):
         super().__init__()

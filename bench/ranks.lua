@@ -9,6 +9,8 @@ local timing = require "timing"
 local workloads = require "workloads"
 
 local ROUNDS, SECONDS, SPEEDUP_TARGET = 3, 2, 1.6
+-- Pairs of steps in each round, and the ratio up to which two steps count as equally fast.
+local PAIRS, OVERLAP_LIMIT = 20, 1.01
 local SIZES = assert(workloads.parse("fine")).layer --[[@as bench.Layer]]
 
 -- ---- On each rank
@@ -34,24 +36,45 @@ local function passes_of(mesh, options)
   return step, layer
 end
 
--- The fastest step, and the least time that a step's ranks waited for each other, on average.
+-- The fastest step.
 local function measure(mesh, step)
-  local best, least_waited, started = math.huge, math.huge, moe.clock()
+  local best, started = math.huge, moe.clock()
   step()
   repeat
-    local before, waited = moe.clock(), moe.parallel.traffic().seconds_waited
+    local before = moe.clock()
     step()
-    best, waited = math.min(best, moe.clock() - before), moe.parallel.traffic().seconds_waited - waited
-    least_waited = math.min(least_waited, moe.parallel.mean(waited))
+    best = math.min(best, moe.clock() - before)
   until moe.parallel.mean(moe.clock() - started) > SECONDS * mesh.size
-  return 1e3 * best, 1e3 * least_waited
+  return 1e3 * best
+end
+
+-- The time of a step with `overlap` over that of the step beside it without, for each of some pairs.
+local function overlap_ratios(mesh, overlap, shared_experts, count)
+  local steps, ratios = {}, {}
+  for i, setting in ipairs { false, overlap } do
+    steps[i] = passes_of(mesh, { overlap = setting, num_shared_experts = shared_experts })
+    steps[i]()
+  end
+  for pair = 1, count do
+    local seconds = {}
+    for _, i in ipairs(pair % 2 == 0 and { 1, 2 } or { 2, 1 }) do
+      collectgarbage()
+      mesh.world:barrier()
+      local before = moe.clock()
+      steps[i]()
+      seconds[i] = moe.clock() - before
+    end
+    ratios[pair] = seconds[2] / seconds[1]
+  end
+  return ratios
 end
 
 local function take_turn(ranks, all_cases)
   local mesh, ms = moe.parallel.init { expert = ranks }, {}
-  ms.plain, ms.plain_waited = measure(mesh, (passes_of(mesh, {})))
+  ms.plain = measure(mesh, (passes_of(mesh, {})))
   if ranks > 1 then
-    ms.overlap, ms.overlap_waited = measure(mesh, (passes_of(mesh, { overlap = true })))
+    ms.overlap, ms.with_shared = overlap_ratios(mesh, true, 0, PAIRS), overlap_ratios(mesh, true, 2, PAIRS)
+    ms.in_chunks = overlap_ratios(mesh, 4, 0, 2)
   end
   if all_cases then
     ms.tensor = measure(mesh, (passes_of(mesh, { parallel = "tensor" })))
@@ -83,7 +106,12 @@ for round = 1, ROUNDS do
     end
     best[name] = best[name] or {}
     for case, value in pairs(json.decode(timing.last_line_of(command))) do
-      best[name][case] = math.min(value, best[name][case] or math.huge)
+      local so_far = best[name][case]
+      if type(value) == "table" then
+        best[name][case] = table.move(value, 1, #value, #(so_far or {}) + 1, so_far or {})
+      else
+        best[name][case] = math.min(value, so_far or math.huge)
+      end
     end
   end
 end
@@ -96,10 +124,17 @@ print(
     two.tensor
   )
 )
+local function median(list)
+  table.sort(list)
+  return (list[math.floor((#list + 1) / 2)] + list[math.ceil((#list + 1) / 2)]) / 2
+end
 local function report_overlap(transport, ms)
-  local text = "over %s, a step of %.0f ms waits %.1f ms; in 4 chunks, one of %.0f ms waits %.1f ms: %.0f%% is hidden"
-  local hidden = 100 * (1 - ms.overlap_waited / ms.plain_waited)
-  print(text:format(transport, ms.plain, ms.plain_waited, ms.overlap, ms.overlap_waited, hidden))
+  local alone, with_shared = median(ms.overlap), median(ms.with_shared)
+  local text = "over %s, overlap takes %.3f of a step's time, and with shared experts %.3f; the limit is %g"
+  timing.verdict(math.max(alone, with_shared) <= OVERLAP_LIMIT, text, transport, alone, with_shared, OVERLAP_LIMIT)
+  print(
+    ("over %s, a step takes %.0f ms, and %.2f of that in 4 chunks"):format(transport, ms.plain, median(ms.in_chunks))
+  )
 end
 report_overlap("shared memory", two)
 report_overlap("TCP on loopback", best.tcp)

@@ -10,7 +10,7 @@ local workloads = require "workloads"
 local TIMED_STEPS, FILE_BYTES = 51, 8e9
 -- In memory, until the rows from the warm-up have gone. A file is far slower, and its cache need only fill.
 local WARM_STEPS = { memory = 200, file = 40 }
-local MOST_SLOWDOWN, MOST_BOOKKEEPING, MOST_PRIVATE_MB = 1.5, 8, 1000
+local MAX_SLOWDOWN, MAX_BOOKKEEPING, MAX_PRIVATE_MB = 1.5, 8, 1000
 
 ---What this process holds that is not file cache, page tables included.
 ---@return number
@@ -30,7 +30,7 @@ end
 local function measure(rows, path)
   local sizes = setmetatable({ rows = rows }, { __index = workloads.TABLE })
   local bag, step = embedding.new(sizes, path)
-  local warm_steps, times, most_bytes = WARM_STEPS[path and "file" or "memory"], {}, 0
+  local warm_steps, times, max_bytes = WARM_STEPS[path and "file" or "memory"], {}, 0
   for i = 1, warm_steps + TIMED_STEPS do
     local ids = embedding.batch(sizes)
     if i == warm_steps + 1 then bag:reset_stats() end
@@ -38,21 +38,21 @@ local function measure(rows, path)
     step(ids)
     moe.synchronize()
     if i > warm_steps then times[#times + 1] = 1e3 * (moe.clock() - start) end
-    most_bytes = math.max(most_bytes, private_bytes())
+    max_bytes = math.max(max_bytes, private_bytes())
   end
   table.sort(times)
   local stats, ms = bag:stats(), times[(TIMED_STEPS + 1) / 2]
   local distinct, misses = (stats.hits + stats.misses) / TIMED_STEPS, stats.misses / TIMED_STEPS
   local row = "%8d rows in %s: %6.2f ms a step, with %.0f distinct ids and %.0f misses"
   print(row:format(rows, path and "a file" or "memory", ms, distinct, misses))
-  return { ms = ms, bookkeeping = stats.bookkeeping_bytes / rows, private_mb = most_bytes / 1e6 }
+  return { ms = ms, bookkeeping = stats.bookkeeping_bytes / rows, private_mb = max_bytes / 1e6 }
 end
 
 local function within(value, limit, text) timing.verdict(value <= limit, text .. "; the limit is %g", value, limit) end
 
 local file = measure(FILE_BYTES / 4 / workloads.TABLE.width, os.getenv("TMPDIR") or "/var/tmp")
 local small, large = measure(workloads.TABLE.rows), measure(10 * workloads.TABLE.rows)
-within(large.ms / small.ms, MOST_SLOWDOWN, "ten times the rows take %.2f times as long")
-within(large.bookkeeping, MOST_BOOKKEEPING, "bookkeeping takes %.2f bytes for each row")
-within(file.private_mb, MOST_PRIVATE_MB, "a table of 8 GB in a file trains in %.0f MB that are not file cache")
+within(large.ms / small.ms, MAX_SLOWDOWN, "ten times the rows take %.2f times as long")
+within(large.bookkeeping, MAX_BOOKKEEPING, "bookkeeping takes %.2f bytes for each row")
+within(file.private_mb, MAX_PRIVATE_MB, "a table of 8 GB in a file trains in %.0f MB that are not file cache")
 timing.finish()

@@ -22,15 +22,21 @@ function timing.fail(message, ...)
   os.exit(1)
 end
 
----Runs a program, and returns the last line of its output.
 ---@param words string[]
----@return string
-function timing.last_line_of(words)
+---@return string command For the shell.
+function timing.quoted(words)
   local quoted = {}
   for i, word in ipairs(words) do
     quoted[i] = "'" .. word:gsub("'", [['\'']]) .. "'"
   end
-  local pipe = assert(io.popen(table.concat(quoted, " ") .. "; echo $?"))
+  return table.concat(quoted, " ")
+end
+
+---Runs a program, and returns the last line of its output.
+---@param words string[]
+---@return string
+function timing.last_line_of(words)
+  local pipe = assert(io.popen(timing.quoted(words) .. "; echo $?"))
   local line, status = ("\n\n" .. pipe:read("*a")):match("\n([^\n]*)\n(%d+)\n$")
   pipe:close()
   if status ~= "0" then timing.fail("%s failed", table.concat(words, " "):sub(1, 200)) end
@@ -40,10 +46,11 @@ end
 ---Each function's best time in ms. They take turns, so that the machine's noise falls on all alike.
 ---@param steps function[]
 ---@param seconds number
+---@param min_rounds? integer 5 by default.
 ---@return number ...
-function timing.best_ms(steps, seconds)
+function timing.best_ms(steps, seconds, min_rounds)
   local best, rounds, deadline = {}, 0, moe.clock() + seconds
-  while rounds < 5 or moe.clock() < deadline do
+  while rounds < (min_rounds or 5) or moe.clock() < deadline do
     rounds = rounds + 1
     for i, step in ipairs(steps) do
       collectgarbage()
@@ -88,9 +95,9 @@ function timing.passes(layer, x)
   end
 end
 
----A whole training step of the main job's model, with dropless routing.
+---A whole training step of the Fashion-MNIST example's model, with dropless routing.
 ---@param batch integer
----@return fun(images: moe.Tensor) step
+---@return fun(images: moe.Tensor): moe.Tensor step It returns the loss.
 ---@return moe.Tensor images
 ---@return moe.Module model
 function timing.vit_step(batch)
@@ -117,6 +124,7 @@ function timing.vit_step(batch)
     local loss = moe.cross_entropy(logits, labels) + routing_loss
     loss:backward()
     optimizer:step()
+    return loss
   end
   return step, moe.randn { batch, 1, 28, 28 }, model
 end

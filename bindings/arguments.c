@@ -19,7 +19,7 @@ bool fail_argument(lua_State *L, int index, const char *wanted) {
 
 void no_more_arguments(lua_State *L, int count) {
   for (int index = count + 1; index <= lua_gettop(L); index++)
-    if (!lua_isnil(L, index) && !lua_isuserdata(L, index)) fail_argument(L, index, "no more arguments");
+    if (!lua_isnil(L, index) && !luaL_testudata(L, index, PLAN)) fail_argument(L, index, "no more arguments");
 }
 
 double arg_number(lua_State *L, int index) {
@@ -69,7 +69,17 @@ moe_device *opt_device(lua_State *L, int index) {
   return lua_isnoneornil(L, index) ? moe_default_device() : moe_device_named(arg_string(L, index));
 }
 
-moe_tensor *arg_tensor(lua_State *L, int index) { return arg_object(L, index, TENSOR); }
+moe_tensor *arg_weight(lua_State *L, int index) {
+  moe_tensor *tensor = arg_object(L, index, TENSOR);
+  moe_snapshot_tensor(tensor);
+  return moe_failed() ? NULL : tensor;
+}
+
+moe_tensor *arg_tensor(lua_State *L, int index) {
+  moe_tensor *tensor = arg_weight(L, index);
+  return moe_check_readable(tensor) ? tensor : NULL;
+}
+
 moe_tensor *opt_tensor(lua_State *L, int index) { return lua_isnoneornil(L, index) ? NULL : arg_tensor(L, index); }
 
 moe_tensor *arg_operand(lua_State *L, int index) {
@@ -122,7 +132,11 @@ moe_shape arg_shape(lua_State *L, int index) {
 }
 
 moe_shape rest_shape(lua_State *L, int index) {
-  if (lua_type(L, index) != LUA_TNUMBER) return arg_shape(L, index);
+  if (lua_type(L, index) != LUA_TNUMBER) {
+    moe_shape listed = arg_shape(L, index);
+    no_more_arguments(L, index);
+    return listed;
+  }
   moe_shape shape = {.ndim = lua_gettop(L) - index + 1};
   if (!check_ndim(shape.ndim)) return MOE_SCALAR_SHAPE;
   for (int d = 0; d < shape.ndim; d++) shape.size[d] = arg_integer(L, index + d);

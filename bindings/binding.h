@@ -48,6 +48,7 @@ void open_collector(void);
 #define EXPERTS "moe.Experts"
 #define GROUP "moe.Group"
 #define HANDLE "moe.Handle"
+#define LOOKUP "moe.Lookup"
 
 // Sets core[name] to the type's methods, and core[name .. "_metatable"] to its metatable. Lua adds the rest.
 void define_type(lua_State *L, const char *type, const char *name, const binding *methods);
@@ -62,7 +63,7 @@ void release_arguments(size_t count_before);
 // ---- Arguments (arguments.c). An opt_ reader accepts nil.
 
 bool fail_argument(lua_State *L, int index, const char *wanted);
-// Refuses a setting that would be ignored. Userdata pass, since in f(layer(x)) the plan comes along.
+// Refuses an argument that would be ignored. A plan passes, since in f(layer(x)) the plan comes along.
 void no_more_arguments(lua_State *L, int count);
 double arg_number(lua_State *L, int index);
 int64_t arg_integer(lua_State *L, int index);
@@ -73,6 +74,7 @@ moe_dtype arg_dtype(lua_State *L, int index);
 moe_device *opt_device(lua_State *L, int index);  // nil is the default device.
 
 moe_tensor *arg_tensor(lua_State *L, int index);
+moe_tensor *arg_weight(lua_State *L, int index);  // A tensor that may be quantized or cached, and so unreadable.
 moe_tensor *opt_tensor(lua_State *L, int index);
 moe_tensor *arg_operand(lua_State *L, int index);  // A tensor, a number or a boolean.
 int arg_length(lua_State *L, int index);           // Of a list.
@@ -99,20 +101,38 @@ void set_number(lua_State *L, const char *name, int64_t value);  // In the table
 // For an operation that may return its first argument: the same userdata then goes back.
 int push_result(lua_State *L, moe_tensor *result);
 
+// ---- Parameters (random.c)
+
+moe_placement arg_placement(lua_State *L, int index);
+
+// ---- Text (text.c)
+
+const char *arg_bytes(lua_State *L, int index, size_t *length);  // A string that may hold zero bytes.
+
+// Turns the current failure into nil and a message, for a caller that knows which file the text is from.
+int push_problem(lua_State *L);
+
 // ---- The parts of the module. Each adds to the table on top of the stack.
 
 void open_handles(lua_State *L);
 void open_tensor(lua_State *L);
 void open_values(lua_State *L);
 void open_operations(lua_State *L);
+void open_registry(lua_State *L);
 void open_autograd(lua_State *L);
 void open_random(lua_State *L);
 void open_device(lua_State *L);
+void open_kernel_choice(lua_State *L);
 void open_gate(lua_State *L);
 void open_plan(lua_State *L);
 void open_experts(lua_State *L);
+void open_quantized(lua_State *L);
 void open_text(lua_State *L);
+void open_tokens(lua_State *L);
+void open_workers(lua_State *L);
+void open_json(lua_State *L);
 void open_embedding(lua_State *L);
+void open_collection(lua_State *L);
 void open_group(lua_State *L);
 void open_profile(lua_State *L);
 void open_optimizer(lua_State *L);

@@ -1,4 +1,5 @@
 // The way into the runtime and out again: scopes and errors.
+#include <limits.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -6,7 +7,14 @@
 
 #define LIBRARY_SOURCE "moe.library_source"
 
-enum { MOST_NESTED = 200 };  // Calls inside backward functions. LuaJIT does not guard the C stack.
+enum { MAX_NESTED = 200 };  // Calls inside backward functions. LuaJIT does not guard the C stack.
+
+// Lua drops a finalizer that it has no stack to call, which would leak a tensor. So a call needs this many free slots,
+// and runaway recursion ends while there is still room.
+enum { MIN_FREE_SLOTS = 8 * LUA_MINSTACK };
+
+// The upvalues of a bound function.
+enum { ENTRY = 1, FUNCTION, MAX_ARGUMENTS, ON_MORE_ARGUMENTS };
 
 static lua_State *thread;
 static const binding *running;
@@ -62,7 +70,7 @@ static int set_library_source(lua_State *L) {
 // has.
 static bool run_protected(lua_State *L, const binding *entry) {
   const binding *outer_entry = running;
-  lua_pushvalue(L, lua_upvalueindex(2));
+  lua_pushvalue(L, lua_upvalueindex(FUNCTION));
   lua_insert(L, 1);
   lua_State *outer_thread = set_current_thread(L);
   running = entry;
@@ -90,16 +98,27 @@ static void take_failure(failure *taken) {
   if (taken->status != MOE_OK) snprintf(taken->text, sizeof taken->text, "%s", text);
 }
 
+static void report_extra_arguments(lua_State *L) {
+  int count = lua_gettop(L);
+  luaL_checkstack(L, count + 1, "too many arguments");
+  lua_pushvalue(L, lua_upvalueindex(ON_MORE_ARGUMENTS));
+  for (int i = 1; i <= count; i++) lua_pushvalue(L, i);
+  lua_call(L, count, 0);
+  lua_settop(L, (int)lua_tointeger(L, lua_upvalueindex(MAX_ARGUMENTS)));
+}
+
 static int dispatch(lua_State *L) {
-  const binding *entry = lua_touserdata(L, lua_upvalueindex(1));
+  const binding *entry = lua_touserdata(L, lua_upvalueindex(ENTRY));
+  if (lua_gettop(L) > lua_tointeger(L, lua_upvalueindex(MAX_ARGUMENTS))) report_extra_arguments(L);
   if (is_reclaiming()) return luaL_error(L, "%s: cannot be called from a finalizer while memory is short", entry->name);
-  if (nested == MOST_NESTED) return luaL_error(L, "%s: backward functions nest over %d deep", entry->name, MOST_NESTED);
+  if (nested == MAX_NESTED) return luaL_error(L, "%s: backward functions nest over %d deep", entry->name, MAX_NESTED);
+  luaL_checkstack(L, MIN_FREE_SLOTS, entry->name);
   collect_if_due(L);
   failure outer, own;
   take_failure(&outer);  // There is one if this is a finalizer, inside a call that has failed.
   bool raised = run_protected(L, entry);
   take_failure(&own);
-  // It may come out anywhere, so no `together` of the caller's can be counted on to tell the other ranks.
+  // It may come out anywhere, so no `propagate_errors` of the caller's can be counted on to tell the other ranks.
   if (own.status == MOE_LATE_FAULT) moe_abandon(own.text);
   if (outer.status != MOE_OK) moe_fail(outer.status, "%s", outer.text);
 
@@ -114,12 +133,27 @@ void set_bindings(lua_State *L, const binding *list) {
   for (; list->name; list++) {
     lua_pushlightuserdata(L, (void *)list);
     lua_pushcfunction(L, list->function);
-    lua_pushcclosure(L, dispatch, 2);
+    lua_pushinteger(L, INT_MAX);
+    lua_pushnil(L);
+    lua_pushcclosure(L, dispatch, ON_MORE_ARGUMENTS);
     lua_setfield(L, -2, list->name);
   }
 }
 
+// (bound function, count, on_more). A call with more arguments first passes them all to `on_more`, which may raise.
+static int limit_arguments(lua_State *L) {
+  luaL_argcheck(L, lua_tocfunction(L, 1) == dispatch, 1, "not a function of moe.core");
+  luaL_argcheck(L, luaL_checkinteger(L, 2) >= 0, 2, "negative");
+  luaL_checktype(L, 3, LUA_TFUNCTION);
+  lua_settop(L, 3);
+  lua_setupvalue(L, 1, ON_MORE_ARGUMENTS);
+  lua_setupvalue(L, 1, MAX_ARGUMENTS);
+  return 0;
+}
+
 void open_calls(lua_State *L) {
+  lua_pushcfunction(L, limit_arguments);
+  lua_setfield(L, -2, "limit_arguments");
   lua_pushcfunction(L, raise_message);
   lua_setfield(L, -2, "raise");
   lua_pushcfunction(L, set_library_source);

@@ -33,6 +33,8 @@ static int memory(lua_State *L) {
   set_number(L, "used", (int64_t)now.used);
   set_number(L, "peak", (int64_t)now.peak);
   set_number(L, "cached", (int64_t)now.cached);
+  size_t left = moe_free_memory(device);
+  if (left != SIZE_MAX) set_number(L, "free", (int64_t)left);
   return 1;
 }
 

@@ -1,10 +1,15 @@
-// Tensors from and to pointers to DLManagedTensor.
+// Tensors from and to pointers to DLManagedTensor or DLManagedTensorVersioned.
 #include <string.h>
 
 #include "binding.h"
 
 static int to_dlpack(lua_State *L) {
   lua_pushlightuserdata(L, moe_to_dlpack(arg_tensor(L, 1)));
+  return 1;
+}
+
+static int to_dlpack_versioned(lua_State *L) {
+  lua_pushlightuserdata(L, moe_to_dlpack_versioned(arg_tensor(L, 1)));
   return 1;
 }
 
@@ -21,7 +26,7 @@ static int from_dlpack(lua_State *L) {
 }
 
 void open_dlpack(lua_State *L) {
-  static const binding methods[] = {{"to_dlpack", to_dlpack, 0}, {0}};
+  static const binding methods[] = {{"to_dlpack", to_dlpack, 0}, {"to_dlpack_versioned", to_dlpack_versioned, 0}, {0}};
   static const binding functions[] = {{"from_dlpack", from_dlpack, 0}, {0}};
   set_tensor_methods(L, methods);
   set_bindings(L, functions);

@@ -1,7 +1,6 @@
 // Embedding bags, and the CachedEmbeddingBag userdata, which is a table's cache.
 #include "binding.h"
 
-#define LOOKUP "moe.Lookup"
 #define CACHED_BAG "moe.CachedEmbeddingBag"
 
 static int64_t opt_id(lua_State *L, int index) { return lua_isnil(L, index) ? -1 : arg_integer(L, index); }
@@ -89,7 +88,7 @@ static int new_table_state(lua_State *L) {
 
 // (tensor) -> its cache's device, or nothing if it is no cached table
 static int cache_device(lua_State *L) {
-  const moe_tensor *table = arg_tensor(L, 1);
+  const moe_tensor *table = arg_weight(L, 1);
   if (!moe_cache_of(table)) return 0;
   lua_pushstring(L, moe_device_name(moe_working_device(table)));
   return 1;

@@ -1,4 +1,6 @@
-// Capture and replay, for lua/moe/graph.lua.
+// Capture and replay, for lua/moe/cuda_graph/init.lua.
+#include "ops/graph.h"
+
 #include "binding.h"
 
 #define GRAPH "moe.Graph"
@@ -12,6 +14,12 @@ static int can_capture(lua_State *L) {
 static int begin_capture(lua_State *L) {
   moe_device *device = opt_device(L, 1);
   if (device) moe_begin_capture(device);
+  return 0;
+}
+
+static int begin_host_capture(lua_State *L) {
+  moe_device *device = opt_device(L, 1);
+  if (device) moe_begin_host_capture(device);
   return 0;
 }
 
@@ -35,15 +43,19 @@ static int replay(lua_State *L) {
   return 0;
 }
 
+static int alias(lua_State *L) { return push_tensor(L, moe_alias(arg_tensor(L, 1))); }
+
 void open_graph(lua_State *L) {
   static const binding methods[] = {{0}};
   static const binding functions[] = {
       {"can_capture", can_capture, 0},
       {"begin_capture", begin_capture, 0},
+      {"begin_host_capture", begin_host_capture, 0},
       {"graph", end_capture, 0},
       {"cancel_capture", cancel_capture, 0},
       {"check_graph", check_graph, 0},
       {"replay", replay, 0},
+      {"alias", alias, 0},
       {0},
   };
   define_type(L, GRAPH, "Graph", methods);

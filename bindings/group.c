@@ -1,4 +1,4 @@
-// Group and Handle, and reducing gradients. lua/moe/parallel/group.lua adds the options.
+// Group and Handle, and reducing gradients. lua/moe/distributed/group.lua adds the options.
 #include "binding.h"
 #include "moe/job.h"
 
@@ -72,7 +72,8 @@ static int transport(lua_State *L) {
   return 1;
 }
 
-// (group, tensor, { op?, root?, send_sizes?, receive_sizes?, purpose?, async? }) -> the result, or with async a handle
+// (group, tensor, { op?, root?, send_sizes?, receive_sizes?, purpose?, async?, needs_room? })
+// -> the result, or with async a handle
 static int collective(lua_State *L) {
   static const char *const reductions[] = {"sum", "min", "max", NULL};
   lua_settop(L, 3);
@@ -85,6 +86,7 @@ static int collective(lua_State *L) {
   c.send_sizes = opt_per_rank(L, field(L, 3, "send_sizes"), group);
   c.receive_sizes = opt_per_rank(L, field(L, 3, "receive_sizes"), group);
   c.background = opt_flag(L, field(L, 3, "async"), false);
+  c.needs_room = opt_flag(L, field(L, 3, "needs_room"), false);
   moe_handle *handle = moe_collective_start(group, c, x);
   return c.background ? push_object(L, HANDLE, handle) : push_tensor(L, moe_collective_wait(handle));
 }
@@ -131,8 +133,14 @@ static int reduce_gradients(lua_State *L) {
       .overlap = opt_flag(L, field(L, 1, "overlap"), false),
       .loss = opt_tensor(L, field(L, 1, "loss")),
       .weight = opt_tensor(L, field(L, 1, "weight")),
+      .as_bfloat16 = opt_flag(L, field(L, 1, "as_bfloat16"), false),
   };
   request.leaves = arg_tensors(L, field(L, 1, "leaves"), &request.count);
+  moe_tensor **bounds = moe_temporary((size_t)request.count, sizeof(moe_tensor *));
+  int list = field(L, 1, "bounds");
+  for (int i = 0; bounds && i < request.count; i++, lua_settop(L, list))
+    bounds[i] = opt_tensor(L, item(L, list, i + 1));
+  request.bounds = bounds;
   moe_reduce_gradients(request);
   return 0;
 }

@@ -1,16 +1,17 @@
-// Signals: Ctrl-C as a Lua error at the prompt, and requests to stop, which a training loop asks for between its steps.
+// Signals: Ctrl-C as a Lua error at the REPL, and requests to stop, which a training loop asks for between its steps.
 #include <signal.h>
 #include <stdatomic.h>
 
 #include "binding.h"
 #include "moe/job.h"
 
-// ---- Requests to stop. While a program is asking for them, they come before the prompt's Ctrl-C.
+// ---- Requests to stop. While a program is asking for them, they come before the REPL's Ctrl-C.
 
 static struct {
   const int number;
   struct sigaction before;
-} requests[] = {{.number = SIGINT}, {.number = SIGTERM}, {.number = SIGUSR1}};  // As lua/moe/signals.lua names them.
+} requests[] = {
+    {.number = SIGINT}, {.number = SIGTERM}, {.number = SIGUSR1}};  // As lua/moe/distributed/signals.lua names them.
 
 enum { REQUESTS = sizeof requests / sizeof *requests };
 
@@ -68,7 +69,7 @@ static int release_signals(lua_State *L) {
   return 0;
 }
 
-// ---- The prompt's Ctrl-C. The error waits for a line outside the library, so that a step or a save is never left half
+// ---- The REPL's Ctrl-C. The error waits for a line outside the library, so that a step or a save is never left half
 // done, and comes again on each such line, so that a pcall cannot swallow it. A second Ctrl-C does not wait.
 
 static lua_State *watched;

@@ -1,23 +1,14 @@
-// Tensor's arithmetic, reductions, indexing and layers.
-#include <math.h>
-
+// Tensor's arithmetic, reductions and indexing. registry.c binds the operations that describe their own arguments.
 #include "binding.h"
 
 // ---- Elementwise
 
 enum { SWAPPED = 1 << 8 };
 
-static int unary(lua_State *L) {
-  no_more_arguments(L, 1);
-  return push_tensor(L, moe_unary((moe_map_op)call_variant(), arg_tensor(L, 1)));
-}
-static int relu(lua_State *L) {
-  no_more_arguments(L, 1);
-  return push_tensor(L, moe_relu(arg_tensor(L, 1)));
-}
+static int unary(lua_State *L) { return push_tensor(L, moe_unary((moe_map_op)call_variant(), arg_tensor(L, 1))); }
+static int relu(lua_State *L) { return push_tensor(L, moe_relu(arg_tensor(L, 1))); }
 
 static int binary(lua_State *L) {
-  no_more_arguments(L, 2);
   moe_tensor *a = arg_operand(L, 1), *b = arg_operand(L, 2);
   moe_map_op op = (moe_map_op)(call_variant() & ~SWAPPED);
   return push_tensor(L, call_variant() & SWAPPED ? moe_binary(op, b, a) : moe_binary(op, a, b));
@@ -44,21 +35,18 @@ static unsigned opt_dims(lua_State *L, int index, const moe_tensor *t) {
 }
 
 static int reduce(lua_State *L) {
-  no_more_arguments(L, 3);
   moe_tensor *t = arg_tensor(L, 1);
   unsigned dims = opt_dims(L, 2, t);
   return push_tensor(L, (call_variant() ? moe_mean : moe_sum)(t, dims, opt_flag(L, 3, false)));
 }
 
 static int cumsum(lua_State *L) {
-  no_more_arguments(L, 2);
   moe_tensor *t = arg_tensor(L, 1);
   return push_tensor(L, moe_cumsum(t, arg_dim(L, 2, t)));
 }
 
 static int softmax(lua_State *L) {
   moe_softmax_kind kind = (moe_softmax_kind)call_variant();
-  no_more_arguments(L, kind == MOE_LOGSUMEXP ? 3 : 2);
   moe_tensor *t = arg_tensor(L, 1);
   int dim = arg_dim(L, 2, t);
   moe_tensor *out = moe_softmax(kind, t, dim);
@@ -71,27 +59,27 @@ enum { LARGEST = 1, INDEX_ONLY = 2 };
 
 // Without a dimension, the index is into the flattened tensor.
 static int extreme(lua_State *L) {
-  no_more_arguments(L, 3);
   moe_tensor *t = arg_tensor(L, 1);
   bool whole = lua_isnoneornil(L, 2), keepdim = opt_flag(L, 3, false);
+  moe_shape ones = {.ndim = t ? t->shape.ndim : 0};
+  for (int d = 0; d < ones.ndim; d++) ones.size[d] = 1;
   if (t && whole) t = moe_reshape(t, MOE_SHAPE(moe_count(t)));
   int dim = opt_dim(L, 2, t, 1);
   moe_selection chosen = moe_extreme(t, dim, call_variant() & LARGEST);
   if (whole || !keepdim)
     chosen = (moe_selection){moe_select(chosen.values, dim, 0), moe_select(chosen.indices, dim, 0)};
+  if (whole && keepdim) chosen = (moe_selection){moe_reshape(chosen.values, ones), moe_reshape(chosen.indices, ones)};
   if (call_variant() & INDEX_ONLY) return push_tensor(L, chosen.indices);
   return whole ? push_tensor(L, chosen.values) : push_selection(L, chosen);
 }
 
 static int topk(lua_State *L) {
-  no_more_arguments(L, 4);
   moe_tensor *t = arg_tensor(L, 1);
   int64_t k = arg_integer(L, 2);
   return push_selection(L, moe_topk(t, k, opt_dim(L, 3, t, -1), opt_flag(L, 4, true)));
 }
 
 static int sort(lua_State *L) {
-  no_more_arguments(L, 3);
   moe_tensor *t = arg_tensor(L, 1);
   int dim = opt_dim(L, 2, t, -1);
   return t ? push_selection(L, moe_topk(t, t->shape.size[dim], dim, opt_flag(L, 3, false))) : 0;
@@ -99,11 +87,10 @@ static int sort(lua_State *L) {
 
 // ---- Indexing
 
-enum { GATHER, INDEX_SELECT, SCATTER, SCATTER_ADD, INDEX_ADD };
+enum { GATHER, INDEX_SELECT, SCATTER, SCATTER_ADD, INDEX_ADD, INDEX_COPY };
 
 // (tensor, dimension, index, source?)
 static int by_index(lua_State *L) {
-  no_more_arguments(L, 4);
   moe_tensor *t = arg_tensor(L, 1);
   int dim = arg_dim(L, 2, t);
   moe_tensor *index = arg_tensor(L, 3);
@@ -111,51 +98,19 @@ static int by_index(lua_State *L) {
     case GATHER: return push_tensor(L, moe_gather(t, dim, index));
     case INDEX_SELECT: return push_tensor(L, moe_index_select(t, dim, index));
     case INDEX_ADD: return push_tensor(L, moe_index_add(t, dim, index, arg_tensor(L, 4)));
+    case INDEX_COPY: return push_result(L, moe_index_copy(t, dim, index, arg_tensor(L, 4)));
     default: return push_tensor(L, moe_scatter(t, dim, index, arg_operand(L, 4), call_variant() == SCATTER_ADD));
   }
 }
 
 static int one_hot(lua_State *L) { return push_tensor(L, moe_one_hot(arg_tensor(L, 1), arg_integer(L, 2))); }
-static int count_ids(lua_State *L) { return push_tensor(L, moe_count_ids(arg_tensor(L, 1), arg_integer(L, 2))); }
 static int nonzero(lua_State *L) { return push_tensor(L, moe_nonzero(arg_tensor(L, 1))); }
 
-static int embedding(lua_State *L) {
-  return push_tensor(L, moe_embedding(arg_tensor(L, 1), arg_tensor(L, 2), opt_flag(L, 3, false)));
-}
-
-// ---- Layers
+// ---- Matmul
 
 static int matmul(lua_State *L) { return push_tensor(L, moe_matmul(arg_tensor(L, 1), arg_tensor(L, 2))); }
 static int linear(lua_State *L) {
-  return push_tensor(L, moe_linear(arg_tensor(L, 1), arg_tensor(L, 2), opt_tensor(L, 3)));
-}
-
-static int layer_norm(lua_State *L) {
-  return push_tensor(L, moe_layer_norm(arg_tensor(L, 1), opt_tensor(L, 2), opt_tensor(L, 3), (float)arg_number(L, 4)));
-}
-
-static int rms_norm(lua_State *L) {
-  return push_tensor(L, moe_rms_norm(arg_tensor(L, 1), opt_tensor(L, 2), (float)arg_number(L, 3)));
-}
-
-// (q, k, v, mask?, causal, scale?, dropout)
-static int attention(lua_State *L) {
-  moe_attention_options options = {
-      .mask = opt_tensor(L, 4),
-      .causal = opt_flag(L, 5, false),
-      .scale = lua_isnoneornil(L, 6) ? NAN : (float)arg_number(L, 6),
-      .dropout = arg_number(L, 7),
-  };
-  return push_tensor(L, moe_attention(arg_tensor(L, 1), arg_tensor(L, 2), arg_tensor(L, 3), options));
-}
-
-static int rotary(lua_State *L) {
-  return push_tensor(L, moe_rotary(arg_tensor(L, 1), arg_tensor(L, 2), arg_tensor(L, 3)));
-}
-
-static int cross_entropy(lua_State *L) {
-  return push_tensor(L,
-                     moe_cross_entropy(arg_tensor(L, 1), arg_tensor(L, 2), (float)arg_number(L, 3), arg_integer(L, 4)));
+  return push_tensor(L, moe_linear(arg_tensor(L, 1), arg_weight(L, 2), opt_tensor(L, 3)));
 }
 
 void open_operations(lua_State *L) {
@@ -220,14 +175,8 @@ void open_operations(lua_State *L) {
   };
   static const binding functions[] = {
       {"where", where, 0},
-      {"count_ids", count_ids, 0},
-      {"embedding", embedding, 0},
+      {"index_copy_", by_index, INDEX_COPY},
       {"linear", linear, 0},
-      {"layer_norm", layer_norm, 0},
-      {"rms_norm", rms_norm, 0},
-      {"attention", attention, 0},
-      {"rotary", rotary, 0},
-      {"cross_entropy", cross_entropy, 0},
       {0},
   };
   set_tensor_methods(L, methods);

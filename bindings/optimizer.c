@@ -1,20 +1,21 @@
 // The optimizers' step. Their state lives in Lua, as plain tensors.
 #include "binding.h"
 
-static moe_optimized read_member(lua_State *L, int index) {
+static moe_optimized read_state(lua_State *L, int index) {
   return (moe_optimized){
       .parameter = arg_tensor(L, field(L, index, "parameter")),
       .master = opt_tensor(L, field(L, index, "master")),
-      .first = opt_tensor(L, field(L, index, "first")),
-      .second = opt_tensor(L, field(L, index, "second")),
+      .first = opt_tensor(L, field(L, index, "exp_avg")),
+      .second = opt_tensor(L, field(L, index, "exp_avg_sq")),
+      .bounds = opt_tensor(L, field(L, index, "bounds")),
   };
 }
 
 static moe_parameter_group read_group(lua_State *L, int index) {
   static const char *const rules[] = {"SGD", "AdamW", "Adagrad", NULL};
-  int list = field(L, index, "members"), count = arg_length(L, list);
+  int list = field(L, index, "states"), count = arg_length(L, list);
   moe_optimized *members = moe_temporary((size_t)count, sizeof *members);
-  for (int i = 0; members && i < count; i++, lua_settop(L, list)) members[i] = read_member(L, item(L, list, i + 1));
+  for (int i = 0; members && i < count; i++, lua_settop(L, list)) members[i] = read_state(L, item(L, list, i + 1));
   return (moe_parameter_group){
       .members = members,
       .count = count,
@@ -28,7 +29,8 @@ static moe_parameter_group read_group(lua_State *L, int index) {
               .nesterov = opt_flag(L, field(L, index, "nesterov"), false),
           },
       .rowwise = opt_flag(L, field(L, index, "rowwise"), false),
-      .missed = arg_integer(L, field(L, index, "missed")),
+      .is_updated_by_caller = opt_flag(L, field(L, index, "in_lua"), false),
+      .missed = arg_integer(L, field(L, index, "steps_without_grad")),
       .lr = arg_tensor(L, field(L, index, "lr")),
   };
 }
@@ -61,8 +63,37 @@ static int scale_grad(lua_State *L) {
   return 0;
 }
 
+// { parameter, bounds }
+static moe_sharded_leaf read_sharded(lua_State *L, int index) {
+  return (moe_sharded_leaf){arg_tensor(L, field(L, index, "parameter")), arg_tensor(L, field(L, index, "bounds"))};
+}
+
+static int own_shard(lua_State *L) { return push_tensor(L, moe_own_shard(read_sharded(L, 1))); }
+
+// (list, bucket_bytes, after_step)
+static int gather_shards(lua_State *L) {
+  lua_settop(L, 3);
+  int count = arg_length(L, 1);
+  moe_sharded_leaf *leaves = moe_temporary((size_t)count, sizeof *leaves);
+  for (int i = 0; leaves && i < count; i++, lua_settop(L, 3)) leaves[i] = read_sharded(L, item(L, 1, i + 1));
+  moe_gather_shards((moe_gather_request){leaves, count, (size_t)arg_integer(L, 2), opt_flag(L, 3, false)});
+  return 0;
+}
+
+static int unshard_grad(lua_State *L) {
+  lua_pushboolean(L, moe_unshard_grad(arg_weight(L, 1)));
+  return 1;
+}
+
 void open_optimizer(lua_State *L) {
   static const binding functions[] = {
-      {"step", step, 0}, {"grad_norm", grad_norm, 0}, {"scale_grad", scale_grad, 0}, {0}};
+      {"step", step, 0},
+      {"grad_norm", grad_norm, 0},
+      {"scale_grad", scale_grad, 0},
+      {"own_shard", own_shard, 0},
+      {"gather_shards", gather_shards, 0},
+      {"unshard_grad", unshard_grad, 0},
+      {0},
+  };
   set_bindings(L, functions);
 }

@@ -2,7 +2,7 @@
 #include "binding.h"
 
 static int new_plan(lua_State *L) {
-  int capacity = field(L, 1, "capacity");
+  int capacity = field(L, 1, "capacity"), max_routes = field(L, 1, "max_routes");
   moe_plan_request request = {
       .tokens = arg_integer(L, field(L, 1, "num_tokens")),
       .experts = arg_integer(L, field(L, 1, "num_experts")),
@@ -12,6 +12,7 @@ static int new_plan(lua_State *L) {
       .capacity = lua_isnil(L, capacity) ? MOE_DROPLESS : arg_integer(L, capacity),
       .by_choice = opt_flag(L, field(L, 1, "by_choice"), false),
       .priority = opt_tensor(L, field(L, 1, "priority")),
+      .max_routes = lua_isnil(L, max_routes) ? 0 : arg_integer(L, max_routes),
   };
   return push_object(L, PLAN, moe_plan_new(request));
 }
@@ -39,8 +40,9 @@ static int drop(lua_State *L) { return push_object(L, PLAN, moe_plan_drop(self(L
 static int with_weights(lua_State *L) { return push_object(L, PLAN, moe_plan_with_weights(self(L), arg_tensor(L, 2))); }
 static int widen(lua_State *L) { return push_object(L, PLAN, moe_plan_widen(self(L), arg_integer(L, 2))); }
 static int measure(lua_State *L) { return push_object(L, PLAN, moe_plan_measure(self(L))); }
+static int bound(lua_State *L) { return push_object(L, PLAN, moe_plan_bound(self(L), arg_integer(L, 2))); }
 
-enum { KEPT, SLOTS, DEMAND, COUNTS, WEIGHTS, CAPACITY, TOKENS, NUM_TOKENS, NUM_EXPERTS, LIMIT };
+enum { KEPT, SLOTS, DEMAND, COUNTS, WEIGHTS, CAPACITY, TOKENS, NUM_TOKENS, NUM_EXPERTS, NUM_ROWS, LIMIT };
 
 // Copies, since a plan never changes.
 static int part(lua_State *L) {
@@ -54,6 +56,7 @@ static int part(lua_State *L) {
     case WEIGHTS: return push_tensor(L, moe_plan_weights(plan));
     case CAPACITY: return push_tensor(L, moe_plan_capacity(plan));
     case TOKENS: return push_tensor(L, plan->token_of_route ? moe_to_dtype(plan->token_of_route, MOE_INT64) : NULL);
+    case NUM_ROWS: lua_pushnumber(L, (double)plan->max_rows); return 1;
     case LIMIT: lua_pushnumber(L, (double)plan->capacity); return plan->capacity != MOE_DROPLESS;
     default: lua_pushnumber(L, (double)(call_variant() == NUM_TOKENS ? plan->tokens : plan->experts)); return 1;
   }
@@ -70,6 +73,7 @@ void open_plan(lua_State *L) {
       {"tokens", part, TOKENS},
       {"num_tokens", part, NUM_TOKENS},
       {"num_experts", part, NUM_EXPERTS},
+      {"num_rows", part, NUM_ROWS},
       {0},
   };
   static const binding functions[] = {{"plan", new_plan, 0},
@@ -77,6 +81,7 @@ void open_plan(lua_State *L) {
                                       {"with_weights", with_weights, 0},
                                       {"widen", widen, 0},
                                       {"measure", measure, 0},
+                                      {"bound", bound, 0},
                                       {"capacity_limit", part, LIMIT},
                                       {"check_logits", check_logits, 0},
                                       {"softmax_topk", softmax_topk, 0},

@@ -1,4 +1,4 @@
-// Profiles. lua/moe/profile.lua adds them up.
+// Profiles. lua/moe/monitor/profile.lua adds them up.
 #include "binding.h"
 
 static int start(lua_State *L) {

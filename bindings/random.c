@@ -1,10 +1,16 @@
 // Random numbers and parameters.
 #include "binding.h"
 
-// A stream by name, or a seed for a draw that stands alone.
+// A stream by name, a seed for a draw that stands alone, or a key that is on the device already.
 static moe_tensor *arg_key(lua_State *L, int index, moe_device *device) {
   static const char *const streams[] = {"initial", "shared", "local", NULL};
   if (lua_type(L, index) == LUA_TNUMBER) return moe_key_from_seed((uint64_t)arg_integer(L, index), device);
+  if (lua_isuserdata(L, index)) {
+    moe_tensor *key = arg_tensor(L, index);
+    bool is_key = MOE_CHECK(key->dtype == MOE_INT64 && moe_count(key) == 1 && key->device == device,
+                            "a key is one int64 on the device of the draw");
+    return is_key ? key : NULL;
+  }
   return moe_next_key((moe_random_stream)arg_choice(L, index, streams), device);
 }
 
@@ -26,7 +32,7 @@ static int seed(lua_State *L) {
   return 0;
 }
 
-// As the list { seed, each stream's draws, lane }.
+// As the list { seed, each stream's draw count, the local stream's subsequence }.
 static int random_state(lua_State *L) {
   moe_random_state state = moe_get_random_state();
   int64_t values[2 + MOE_RANDOM_STREAMS] = {(int64_t)state.seed, [1 + MOE_RANDOM_STREAMS] = (int64_t)state.lane};
@@ -34,25 +40,39 @@ static int random_state(lua_State *L) {
   return push_integers(L, values, 2 + MOE_RANDOM_STREAMS);
 }
 
-// A list without a lane keeps the present one.
+// A list without a subsequence keeps the present one.
 static int set_random_state(lua_State *L) {
   moe_shape values = arg_shape(L, 1);
-  bool has_lane = values.ndim == 2 + MOE_RANDOM_STREAMS;
-  if (!MOE_CHECK(has_lane || values.ndim == 1 + MOE_RANDOM_STREAMS, "a random state is a list of %d integers",
+  bool has_subsequence = values.ndim == 2 + MOE_RANDOM_STREAMS;
+  if (!MOE_CHECK(has_subsequence || values.ndim == 1 + MOE_RANDOM_STREAMS, "a random state is a list of %d integers",
                  1 + MOE_RANDOM_STREAMS))
     return 0;
   moe_random_state state = moe_get_random_state();
   state.seed = (uint64_t)values.size[0];
   for (int i = 0; i < MOE_RANDOM_STREAMS; i++) state.draws[i] = (uint64_t)values.size[i + 1];
-  if (has_lane) state.lane = (uint64_t)values.size[1 + MOE_RANDOM_STREAMS];
+  if (has_subsequence) state.lane = (uint64_t)values.size[1 + MOE_RANDOM_STREAMS];
   moe_set_random_state(state);
   return 0;
 }
 
 static int next_key(lua_State *L) { return push_tensor(L, arg_key(L, 1, opt_device(L, 2))); }
 
-// { whole, dim?, first?, blocks?, ids?, group? }
-static moe_placement arg_placement(lua_State *L, int index) {
+// The field `ids` of a table, or NULL.
+static moe_tensor *opt_ids(lua_State *L, int index) {
+  if (lua_isnil(L, field(L, index, "ids"))) return NULL;
+  int list = lua_gettop(L), count = arg_length(L, list);
+  moe_tensor *tensor = moe_empty(MOE_SHAPE(count), MOE_INT64, moe_device_named("cpu"));
+  int64_t *ids = moe_data(tensor);
+  for (int i = 0; ids && i < count; i++, lua_pop(L, 1)) ids[i] = arg_integer(L, item(L, list, i + 1));
+  return tensor;
+}
+
+static void set_ids(lua_State *L, moe_tensor *ids) {
+  if (ids && push_integers(L, moe_data(ids), (int)moe_count(ids))) lua_setfield(L, -2, "ids");
+}
+
+// { whole, dim?, first?, blocks?, ids?, group?, rows? }, where rows is { first, length, ids? }
+moe_placement arg_placement(lua_State *L, int index) {
   moe_placement placement = {.whole = arg_shape(L, field(L, index, "whole")), .blocks = 1};
   if (!lua_isnil(L, field(L, index, "dim")) && placement.whole.ndim) {
     placement.dim = (int)to_position(arg_integer(L, lua_gettop(L)), placement.whole.ndim, "dimension");
@@ -61,15 +81,17 @@ static moe_placement arg_placement(lua_State *L, int index) {
   }
   if (!lua_isnil(L, field(L, index, "blocks"))) placement.blocks = arg_integer(L, lua_gettop(L));
   if (!lua_isnil(L, field(L, index, "group"))) placement.replicas = arg_object(L, lua_gettop(L), GROUP);
-  if (lua_isnil(L, field(L, index, "ids"))) return placement;
-  int list = lua_gettop(L), count = arg_length(L, list);
-  int64_t *ids = moe_data(placement.ids = moe_empty(MOE_SHAPE(count), MOE_INT64, moe_device_named("cpu")));
-  for (int i = 0; ids && i < count; i++, lua_pop(L, 1)) ids[i] = arg_integer(L, item(L, list, i + 1));
+  placement.ids = opt_ids(L, index);
+  int rows = field(L, index, "rows");
+  if (lua_isnil(L, rows)) return placement;
+  placement.rows.first = to_position(arg_integer(L, field(L, rows, "first")), placement.whole.size[0], "row");
+  placement.rows.length = arg_integer(L, field(L, rows, "length"));
+  placement.rows.ids = opt_ids(L, rows);
   return placement;
 }
 
 static int place(lua_State *L) {
-  moe_tensor *t = arg_tensor(L, 1);
+  moe_tensor *t = arg_weight(L, 1);
   moe_place(t, arg_placement(L, 2));
   return push_result(L, t);
 }
@@ -91,7 +113,7 @@ static int parameter(lua_State *L) {
 }
 
 static int placement(lua_State *L) {
-  moe_tensor *t = arg_tensor(L, 1);
+  moe_tensor *t = arg_weight(L, 1);
   if (!t || !t->placement) return push_tensor(L, NULL);
   lua_newtable(L);
   push_integers(L, t->placement->whole.size, t->placement->whole.ndim);
@@ -103,8 +125,13 @@ static int placement(lua_State *L) {
   lua_pushstring(L, t->placement->replicas ? t->placement->replicas->name : "world");
   lua_setfield(L, -2, "replicas");
   if (t->placement->replicas && push_group(L, t->placement->replicas)) lua_setfield(L, -2, "group");
-  if (t->placement->ids && push_integers(L, moe_data(t->placement->ids), (int)moe_count(t->placement->ids)))
-    lua_setfield(L, -2, "ids");
+  set_ids(L, t->placement->ids);
+  if (!t->placement->rows.length) return 1;
+  lua_newtable(L);
+  set_number(L, "first", t->placement->rows.first + 1);
+  set_number(L, "length", t->placement->rows.length);
+  set_ids(L, t->placement->rows.ids);
+  lua_setfield(L, -2, "rows");
   return 1;
 }
 

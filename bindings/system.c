@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <lualib.h>
+#include <pwd.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,6 +16,7 @@
 #include <zlib.h>
 
 #include "binding.h"
+#include "io/read_into.h"
 #include "moe/job.h"
 
 static int wall_clock(lua_State *L) {
@@ -22,14 +24,21 @@ static int wall_clock(lua_State *L) {
   return 1;
 }
 
-// (descriptor) -> its columns, or nothing if it is no terminal. mpirun gives each rank one, wherever its own output
-// goes, so among ranks only the launcher can tell.
+// (descriptor) -> its columns, or nothing if it is no terminal. mpirun gives every rank a pseudo-terminal, even when
+// the job's output goes to a file, so ranks use the width that the launcher puts in MOE_COLUMNS.
 static int terminal_width(lua_State *L) {
   struct winsize size;
   if (ioctl((int)arg_integer(L, 1), TIOCGWINSZ, &size) != 0) return 0;
   if (moe_this_job().size > 1 && !(size.ws_col = (unsigned short)moe_job_setting("MOE_COLUMNS", 0))) return 0;
   lua_pushinteger(L, size.ws_col ? size.ws_col : 80);
   return 1;
+}
+
+// (user?) -> the home folder of that user or of this process's, or nothing if there is no such user
+static int home_of(lua_State *L) {
+  const struct passwd *entry = lua_isnoneornil(L, 1) ? getpwuid(getuid()) : getpwnam(arg_string(L, 1));
+  if (entry) lua_pushstring(L, entry->pw_dir);
+  return entry != NULL;
 }
 
 // (path) -> "folder", "file", or nothing if it does not exist. Where that cannot be told, it fails.
@@ -39,6 +48,18 @@ static int path_kind(lua_State *L) {
   if (stat(path, &info) != 0) return errno == ENOENT || errno == ENOTDIR ? 0 : luaL_fileresult(L, 0, path);
   lua_pushstring(L, S_ISDIR(info.st_mode) ? "folder" : "file");
   return 1;
+}
+
+// (path) -> its bytes, and when it was last changed, in nanoseconds and as text
+static int file_info(lua_State *L) {
+  const char *path = arg_string(L, 1);
+  struct stat info;
+  if (stat(path, &info) != 0) return luaL_fileresult(L, 0, path);
+  char changed[48];
+  snprintf(changed, sizeof changed, "%lld%09ld", (long long)info.st_mtim.tv_sec, info.st_mtim.tv_nsec);
+  lua_pushnumber(L, (double)info.st_size);
+  lua_pushstring(L, changed);
+  return 2;
 }
 
 // (path) -> whether it is a device, a pipe or a socket
@@ -129,8 +150,27 @@ static int arg_descriptor(lua_State *L, int index) {
   return -1;
 }
 
-// (open file). Waits until no other process has locked it. Closing the file unlocks it.
-static int lock_file(lua_State *L) { return luaL_fileresult(L, flock(arg_descriptor(L, 1), LOCK_EX) == 0, NULL); }
+// (open file, at once). Waits until no other process has locked it, or with `at once` returns false. Closing the file
+// unlocks it.
+static int lock_file(lua_State *L) {
+  int descriptor = arg_descriptor(L, 1), how = LOCK_EX | (opt_flag(L, 2, false) ? LOCK_NB : 0);
+  bool locked = flock(descriptor, how) == 0;
+  if (locked || errno != EWOULDBLOCK) return luaL_fileresult(L, locked, NULL);
+  lua_pushboolean(L, false);
+  return 1;
+}
+
+// (open file, byte offset, stored type, tensor) -> false, with nothing read, if it would take a conversion
+static int read_into(lua_State *L) {
+  int descriptor = arg_descriptor(L, 1);
+  int64_t offset = arg_integer(L, 2);
+  const moe_stored_type *type = moe_stored_type_named(arg_string(L, 3));
+  moe_tensor *tensor = arg_tensor(L, 4);
+  bool is_direct = moe_can_read_into(tensor, type);
+  if (is_direct && !moe_read_into(tensor, descriptor, offset)) return push_problem(L);
+  lua_pushboolean(L, is_direct);
+  return 1;
+}
 
 // (open file) -> false once it has been removed
 static int has_name(lua_State *L) {
@@ -138,10 +178,6 @@ static int has_name(lua_State *L) {
   int descriptor = arg_descriptor(L, 1);
   lua_pushboolean(L, descriptor >= 0 && fstat(descriptor, &info) == 0 && info.st_nlink > 0);
   return 1;
-}
-
-static const char *arg_bytes(lua_State *L, int index, size_t *length) {
-  return lua_type(L, index) == LUA_TSTRING ? lua_tolstring(L, index, length) : arg_string(L, index);
 }
 
 // (bytes) -> them in zlib's format
@@ -163,17 +199,40 @@ static int checksum(lua_State *L) {
   return 1;
 }
 
+// Lua's print ignores a failed write, and so does exit when it flushes.
+static void check_output(void) {
+  const char *cause = fflush(stdout) != 0 ? strerror(errno) : ferror(stdout) ? "an earlier write has failed" : NULL;
+  if (!cause) return;
+  fprintf(stderr, "moe: cannot write the standard output: %s\n", cause);
+  fflush(NULL);
+  _exit(EXIT_FAILURE);
+}
+
 void open_system(lua_State *L) {
+  static bool checks_output;
+  if (!checks_output) checks_output = atexit(check_output) == 0;
   static const binding functions[] = {
-      {"clock", wall_clock, 0},        {"terminal_width", terminal_width, 0},
-      {"path_kind", path_kind, 0},     {"is_special_file", is_special_file, 0},
-      {"may_write", may_write, 0},     {"copy_permissions", copy_permissions, 0},
-      {"link_target", link_target, 0}, {"real_path", real_path, 0},
-      {"make_folder", make_folder, 0}, {"list_folder", list_folder, 0},
-      {"sync_path", sync_path, 0},     {"exchange_paths", exchange_paths, 0},
-      {"link_path", link_path, 0},     {"lock_file", lock_file, 0},
-      {"has_name", has_name, 0},       {"crc32", checksum, 0},
-      {"deflate", deflate_bytes, 0},   {0},
+      {"clock", wall_clock, 0},
+      {"terminal_width", terminal_width, 0},
+      {"path_kind", path_kind, 0},
+      {"is_special_file", is_special_file, 0},
+      {"may_write", may_write, 0},
+      {"copy_permissions", copy_permissions, 0},
+      {"link_target", link_target, 0},
+      {"real_path", real_path, 0},
+      {"make_folder", make_folder, 0},
+      {"list_folder", list_folder, 0},
+      {"sync_path", sync_path, 0},
+      {"exchange_paths", exchange_paths, 0},
+      {"link_path", link_path, 0},
+      {"lock_file", lock_file, 0},
+      {"read_into", read_into, 0},
+      {"has_name", has_name, 0},
+      {"crc32", checksum, 0},
+      {"deflate", deflate_bytes, 0},
+      {"home_of", home_of, 0},
+      {"file_info", file_info, 0},
+      {0},
   };
   set_bindings(L, functions);
 }

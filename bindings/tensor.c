@@ -6,7 +6,7 @@
 enum { SHAPE, STRIDE, DIM, NUMEL, DTYPE, DEVICE, IS_CONTIGUOUS, VERSION, DATA_PTR };
 
 static int describe(lua_State *L) {
-  moe_tensor *t = arg_tensor(L, 1);
+  moe_tensor *t = arg_weight(L, 1);
   if (!t) return 0;
   switch (call_variant()) {
     case SHAPE: return push_integers(L, t->shape.size, t->shape.ndim);
@@ -23,7 +23,7 @@ static int describe(lua_State *L) {
 }
 
 static int size(lua_State *L) {
-  moe_tensor *t = arg_tensor(L, 1);
+  moe_tensor *t = arg_weight(L, 1);
   if (t && lua_isnoneornil(L, 2)) return push_integers(L, t->shape.size, t->shape.ndim);
   int dim = arg_dim(L, 2, t);
   if (t) lua_pushnumber(L, (double)t->shape.size[dim]);
@@ -33,7 +33,7 @@ static int size(lua_State *L) {
 // ---- Copies
 
 static int clone(lua_State *L) { return push_tensor(L, moe_clone(arg_tensor(L, 1))); }
-static int detach(lua_State *L) { return push_tensor(L, moe_detach(arg_tensor(L, 1))); }
+static int detach(lua_State *L) { return push_tensor(L, moe_detach(arg_weight(L, 1))); }
 static int contiguous(lua_State *L) { return push_result(L, moe_contiguous(arg_tensor(L, 1))); }
 
 // Each remaining argument names a type or a device.
@@ -61,7 +61,7 @@ static int to(lua_State *L) {
 }
 
 static int move(lua_State *L) {
-  moe_tensor *t = arg_tensor(L, 1);
+  moe_tensor *t = arg_weight(L, 1);
   moe_dtype dtype;
   moe_device *device;
   if (!t) return 0;
@@ -71,13 +71,11 @@ static int move(lua_State *L) {
 }
 
 static int copy_in_place(lua_State *L) {
-  no_more_arguments(L, 2);
   moe_tensor *t = arg_tensor(L, 1);
   return push_result(L, moe_copy(t, arg_operand(L, 2)));
 }
 
 static int update_in_place(lua_State *L) {
-  no_more_arguments(L, 2);
   moe_tensor *t = arg_tensor(L, 1);
   return push_result(L, moe_update((moe_map_op)call_variant(), t, arg_operand(L, 2)));
 }

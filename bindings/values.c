@@ -20,7 +20,8 @@ static void store_value(lua_State *L, int index, moe_dtype dtype, void *array, i
     case MOE_BFLOAT16: ((uint16_t *)array)[at] = moe_bfloat16_from_float((float)value); break;
     case MOE_INT64: ((int64_t *)array)[at] = (int64_t)value; break;
     case MOE_INT32: ((int32_t *)array)[at] = (int32_t)value; break;
-    default: ((uint8_t *)array)[at] = (uint8_t)value;
+    case MOE_BOOL:
+    case MOE_UINT8: ((uint8_t *)array)[at] = (uint8_t)value;
   }
 }
 
@@ -142,20 +143,36 @@ static int empty(lua_State *L) { return push_tensor(L, moe_empty(arg_shape(L, 1)
 static int arange(lua_State *L) { return push_tensor(L, moe_arange(arg_integer(L, 1), opt_device(L, 2))); }
 static int read_idx(lua_State *L) { return push_tensor(L, moe_read_idx(arg_string(L, 1))); }
 
+// -> each type's traits, by its name
+static int dtypes(lua_State *L) {
+  static const char *const kinds[] = {
+      [MOE_KIND_BOOL] = "bool", [MOE_KIND_INTEGER] = "integer", [MOE_KIND_FLOAT] = "float"};
+  lua_newtable(L);
+  for (int dtype = 0; dtype < MOE_DTYPES; dtype++) {
+    const moe_dtype_traits *traits = moe_traits((moe_dtype)dtype);
+    lua_newtable(L);
+    set_number(L, "size", (int64_t)traits->size);
+    set_number(L, "digits", traits->digits);
+    lua_pushboolean(L, traits->is_signed);
+    lua_setfield(L, -2, "is_signed");
+    lua_pushstring(L, kinds[traits->kind]);
+    lua_setfield(L, -2, "kind");
+    lua_pushstring(L, traits->safetensors_name);
+    lua_setfield(L, -2, "safetensors_name");
+    lua_setfield(L, -2, traits->name);
+  }
+  return 1;
+}
+
 void open_values(lua_State *L) {
   static const binding methods[] = {{"totable", totable, 0}, {"item", only_item, 0}, {0}};
   static const binding functions[] = {
-      {"tensor", tensor, 0},
-      {"full", full, 0},
-      {"zeros", full, 0},
-      {"ones", full, 0},
-      {"empty", empty, 0},
-      {"arange", arange, 0},
-      {"encode", encode, 0},
-      {"decode", decode, 0},
-      {"stored_type", stored_type, 0},
-      {"read_idx", read_idx, 0},
-      {0},
+      {"dtypes", dtypes, 0},     {"tensor", tensor, 0},
+      {"full", full, 0},         {"zeros", full, 0},
+      {"ones", full, 0},         {"empty", empty, 0},
+      {"arange", arange, 0},     {"encode", encode, 0},
+      {"decode", decode, 0},     {"stored_type", stored_type, 0},
+      {"read_idx", read_idx, 0}, {0},
   };
   set_tensor_methods(L, methods);
   set_bindings(L, functions);

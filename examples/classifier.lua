@@ -1,4 +1,4 @@
--- The picture classifier of train.lua and predict.lua. A recipe is a plain table, which the checkpoint keeps.
+-- The image classifier of train.lua and predict.lua. A recipe is a plain table, which the checkpoint keeps.
 local moe = require "moe"
 
 local classifier = {
@@ -11,7 +11,7 @@ local classifier = {
 ---@field policy string
 ---@field picture integer[] [channels, height, width]
 ---@field classes string[]
----@field mean number Of the training pictures' values.
+---@field mean number Of the training images' values.
 ---@field deviation number
 
 ---@param model string

@@ -9,9 +9,14 @@ local WIDTH, BATCH, HELD_OUT = 64, 32, 0.2
 local function column(text) return tonumber(text) or text end
 
 local parser = argparse("classify_text.lua", "Learns the classes of labelled texts, and tests on a fifth of them.")
-parser:option("--data", "A CSV or TSV file, or a folder of fortune files.", FORTUNES):argname("<path>")
-parser:option("--label-column", "Its name, or in a file with no header its position from 1.", nil, column)
+parser:option("--data", "A CSV, TSV or JSON Lines file, or a folder of fortune files.", FORTUNES):argname("<path>")
+parser:option("--label-column", "Its name, or its position from 1.", nil, column)
 parser:option("--text-column", "The same for the text.", nil, column)
+parser:mutex(
+  parser:flag("--header", "With two positions: the first row has names."),
+  parser:flag("--no-header", "With two positions: the first row is data."):target("header"):action("store_false")
+)
+parser:option("--encoding", "Of the data, if not UTF-8, UTF-16, UTF-32 or Windows-1252."):argname("<name>")
 parser:option("--epochs", "Passes over the training texts.", "4", tables.at_least(1))
 tables.add_options(parser, 2000000)
 local args = parser:parse()
@@ -37,8 +42,9 @@ end
 
 local function read_data()
   local folder = io.open(args.data .. "/.")
-  if folder and folder:close() then return moe.data.read_fortunes(args.data) end
-  return moe.data.read_labelled(args.data, { label_column = args.label_column, text_column = args.text_column })
+  local options = { label_column = args.label_column, text_column = args.text_column, header = args.header }
+  options.encoding = args.encoding
+  return (folder and folder:close() and moe.data.read_fortunes or moe.data.read_labelled)(args.data, options)
 end
 
 local function main()

@@ -25,12 +25,12 @@ if not found then parser:error(train) end
 
 local function normalize(images) return images / 128 - 1 end
 
--- Returns the pictures per second, and each layer's plans from the last tenth of the steps.
+-- Returns the images per second, and each layer's plans from the last tenth of the steps.
 local function fit(model)
   local loader = moe.data.Loader({ train.images, train.labels }, { batch_size = BATCH, shuffle = true })
   local schedule = moe.optim.schedule.cosine { warmup = 50, steps = args.steps }
   local optimizer = moe.optim.AdamW(model, { lr = 3e-3, schedule = schedule })
-  local by_layer, pictures, started = { {}, {} }, 0, moe.clock()
+  local by_layer, seen, started = { {}, {} }, 0, moe.clock()
   for step = 1, args.steps do
     local images, labels = loader:next()
     local plans, logits = moe.collect(model, normalize(images))
@@ -38,13 +38,13 @@ local function fit(model)
     optimizer:zero_grad()
     loss:backward()
     optimizer:step()
-    pictures = pictures + #labels
+    seen = seen + #labels
     for layer = 1, step > 0.9 * args.steps and #plans or 0 do
       table.insert(by_layer[layer], plans[layer])
     end
   end
   moe.synchronize()
-  return pictures / (moe.clock() - started), by_layer
+  return seen / (moe.clock() - started), by_layer
 end
 
 local function accuracy(model)
@@ -55,7 +55,7 @@ local function accuracy(model)
   return moe.cat(hits):mean():item()
 end
 
-print(("%-18s %8s %8s %9s %10s  %s"):format("policy", "accuracy", "dropped", "imbalance", "pictures/s", "options"))
+print(("%-18s %8s %8s %9s %10s  %s"):format("policy", "accuracy", "dropped", "imbalance", "images/s", "options"))
 for _, name in ipairs(#args.policy > 0 and args.policy or sorted_keys(POLICIES)) do
   moe.seed(1)
   local options = { patch_size = 7, d_model = 64, num_heads = 4, d_kv = 16, d_ff = 128, depth = 4, num_experts = 8 }

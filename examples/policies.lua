@@ -11,6 +11,7 @@ return {
   naive = { top_k = 2, aux_loss_coef = 0 },
   gshard = { aux_loss_coef = 0.01 },
   switch = { aux_loss_coef = 0.01 },
+  grouped_topk = { top_k = 2, scoring_func = "softmax", bias_update_rate = 0.001 },
   deepseek_v3 = { top_k = 2, n_group = 4, topk_group = 2, routed_scaling_factor = 1, bias_update_rate = 0.001 },
   expert_choice = { capacity_factor = 2 },
   top_p = { top_p = 0.5, max_k = 4, aux_loss_coef = 0.01 },

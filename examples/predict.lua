@@ -1,15 +1,15 @@
--- Labels pictures with a model that train.lua has saved:  ./run examples/predict.lua --help
+-- Labels images with a model that train.lua has saved:  ./run examples/predict.lua --help
 local argparse = require "argparse"
 local moe = require "moe"
 local classifier = dofile(debug.getinfo(1, "S").source:match("^@(.-)[^/]*$") .. "classifier.lua")
 
 local parser =
-  argparse("predict.lua", "Prints each picture's path, likeliest class and its probability, with tabs between.")
-parser:argument("pictures", "PNG or JPEG files, or folders of them."):args("+")
+  argparse("predict.lua", "Prints each image's path, likeliest class and its probability, with tabs between.")
+parser:argument("images", "PNG or JPEG files, or folders of them."):args("+")
 parser:option("--run", "The --out of train.lua, or the checkpoint in it.", "runs/train"):argname("<dir>")
 parser:option(
   "--top",
-  "Print this many classes for each picture.",
+  "Print this many classes for each image.",
   "1",
   function(text) return tonumber(text:match("^[1-9]%d*$")) end
 )
@@ -46,7 +46,7 @@ attempt(function()
   local model, normalize, recipe = load(args.run)
   local options = { channels = recipe.picture[1], size = { recipe.picture[2], recipe.picture[3] } }
 
-  -- One at a time, since under a capacity a picture's routes would depend on the rest of its batch.
+  -- One at a time, since under a capacity an image's routes would depend on the rest of its batch.
   local function label(path)
     local image = moe.data.read_image(path, options):unsqueeze(1):to(moe.default_device())
     local probabilities, ids =
@@ -58,7 +58,7 @@ attempt(function()
     print(line)
   end
 
-  for _, argument in ipairs(args.pictures) do
+  for _, argument in ipairs(args.images) do
     for _, path in ipairs(attempt(paths_in, argument) or {}) do
       attempt(label, path)
     end

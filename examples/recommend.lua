@@ -10,16 +10,26 @@ local parser = argparse("recommend.lua", "Trains on a click log in one pass, and
 parser
   :option("--data", "A log in Criteo's format, gzipped or not. Without one, a synthetic log is made.")
   :argname("<file>")
+parser:option("--encoding", "Of the log, if not UTF-8, UTF-16, UTF-32 or Windows-1252."):argname("<name>")
 parser:option("--synthetic-lines", "The length of the synthetic log.", "200000", tables.at_least(1))
 parser:option("--batch-size", "Lines in a step.", "256", tables.at_least(1))
 tables.add_options(parser, 4000000)
 local args = parser:parse()
 
+local ROWS_EACH, NAMES = math.ceil(args.rows / CATEGORIES), {}
+for i = 1, CATEGORIES do
+  NAMES[i] = "C" .. i
+end
+
 local DLRM = moe.nn.Module:extend("DLRM")
 
--- All the categories share one table, into which their ids are hashed.
+-- Each category has a table, into which its values are hashed. The tables share one cache.
 function DLRM:init()
-  self.table = tables.new(args, WIDTH, "sum")
+  local configs = {}
+  for i, name in ipairs(NAMES) do
+    configs[i] = { name = name, num_embeddings = ROWS_EACH, embedding_dim = WIDTH }
+  end
+  self.tables = tables.new_collection(args, configs)
   self.bottom = moe.nn.Sequential { moe.nn.Linear(COUNTS, HIDDEN), moe.nn.ReLU(), moe.nn.Linear(HIDDEN, WIDTH) }
   self.mix = moe.nn.Linear(WIDTH + FEATURES * (FEATURES - 1) / 2, HIDDEN)
   self.top = moe.nn.MoE {
@@ -35,10 +45,14 @@ end
 -- The top network sees the dot product of each pair of features.
 function DLRM:forward(counts, ids)
   local dense = self.bottom(counts:to(moe.default_device()))
-  local rows = self.table(ids:view(-1, 1)):view(-1, CATEGORIES, WIDTH)
+  local categories = {}
+  for i, name in ipairs(NAMES) do
+    categories[name] = ids:narrow(2, i, 1)
+  end
+  local rows = self.tables(categories):view(-1, CATEGORIES, WIDTH)
   local features = moe.cat({ dense:unsqueeze(2), rows }, 2)
-  local products = features:matmul(features:transpose(2, 3)):flatten(2):index_select(2, self.pairs)
-  local x = self.mix(moe.cat({ dense, products }, 2))
+  local dots = features:matmul(features:transpose(2, 3)):flatten(2):index_select(2, self.pairs)
+  local x = self.mix(moe.cat({ dense, dots }, 2))
   local y, plan = self.top(x)
   return self.head(x + y):flatten(), plan.loss
 end
@@ -76,7 +90,7 @@ end
 local function train(model, log)
   local dense = { model.bottom, model.mix, model.top, model.head }
   local optimizer = moe.optim.AdamW(
-    { table = { params = model.table, rule = "RowWiseAdagrad", lr = 0.05 }, dense = dense },
+    { tables = { params = model.tables, rule = "RowWiseAdagrad", lr = 0.05 }, dense = dense },
     { lr = 2e-3, max_grad_norm = 1 }
   )
   local lines, started, shown = 0, moe.clock(), moe.clock()
@@ -114,9 +128,10 @@ local function main(path)
     write_synthetic_log(path)
   end
   moe.seed(args.seed)
-  local log, model = moe.data.ClickLog(path, { batch_size = args.batch_size, buckets = args.rows }), DLRM()
+  local log = moe.data.ClickLog(path, { batch_size = args.batch_size, buckets = ROWS_EACH, encoding = args.encoding })
+  local model = DLRM()
   train(model, log)
-  print(tables.cache_report(model.table))
+  print(tables.cache_report(model.tables))
   test(model:eval(), log)
 end
 

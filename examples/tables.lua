@@ -22,7 +22,7 @@ end
 ---@param parser table
 ---@param rows integer The default.
 function tables.add_options(parser, rows)
-  parser:option("--rows", "Rows of the embedding table.", tostring(rows), tables.at_least(1))
+  parser:option("--rows", "Rows of the embedding tables, in all.", tostring(rows), tables.at_least(1))
   parser:option(
     "--cache-ratio",
     "The share of them on the device; 0 is a plain table, with no cache.",
@@ -33,13 +33,20 @@ function tables.add_options(parser, rows)
   parser:option("--seed", "Seed of the weights and of the data's order.", "1", tables.at_least(0))
 end
 
+local function is_cached(args)
+  if args.cache_ratio == 0 and args.table_in then
+    io.stderr:write("warning: --table-in does not apply, as --cache-ratio 0 keeps the rows on the device\n")
+  end
+  return args.cache_ratio > 0
+end
+
 ---A table that starts with the same values whether or not it is cached.
 ---@param args table
 ---@param width integer
 ---@param mode string
 ---@return moe.Module
 function tables.new(args, width, mode)
-  if args.cache_ratio == 0 then
+  if not is_cached(args) then
     local values = moe.nn.Parameter({ args.rows, width }, { uniform = 1 / args.rows })
     return moe.nn.EmbeddingBag.from_pretrained(values, { mode = mode, sparse = true, freeze = false })
   end
@@ -48,9 +55,18 @@ function tables.new(args, width, mode)
   return moe.nn.CachedEmbeddingBag(args.rows, width, options)
 end
 
+---Tables that share one cache.
+---@param args table
+---@param configs moe.TableConfig[]
+---@return moe.Module
+function tables.new_collection(args, configs)
+  if not is_cached(args) then return moe.nn.EmbeddingBagCollection { tables = configs } end
+  return moe.nn.EmbeddingBagCollection { tables = configs, cache_ratio = args.cache_ratio, path = args.table_in }
+end
+
 ---@param bag moe.Module
 ---@return string
-function tables.cache_report(bag) return "cache: " .. (bag.stats and tostring(bag:stats()) or "none") end
+function tables.cache_report(bag) return "cache: " .. tostring(bag.stats and bag:stats() or "none") end
 
 ---Takes the results of pcall, and after an error ends the program with its message alone.
 ---@param ok boolean

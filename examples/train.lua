@@ -1,10 +1,11 @@
--- Trains a ViT-MoE on Fashion-MNIST, or on pictures of your own:  ./run examples/train.lua --help
+-- Trains a ViT-MoE on Fashion-MNIST, or on images of your own:  ./run examples/train.lua --help
 local argparse = require "argparse"
 local moe = require "moe"
-local classifier = dofile(debug.getinfo(1, "S").source:match("^@(.-)[^/]*$") .. "classifier.lua")
+local here = debug.getinfo(1, "S").source:match("^@(.-)[^/]*$")
+local classifier, runs = dofile(here .. "classifier.lua"), dofile(here .. "runs.lua")
 
-local BATCH, SAVE_EVERY, LOG_EVERY, MOST_TESTS, SURVEYED = 128, 100, 20, 10, 1000
-local DEFAULT_EPOCHS, DEFAULT_LEAST_STEPS = 3, 300
+local BATCH, SAVE_EVERY, LOG_EVERY, MAX_TESTS, SURVEYED = 128, 100, 20, 10, 1000
+local DEFAULT_EPOCHS, DEFAULT_MIN_STEPS = 3, 300
 local FASHION = { "T-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot" }
 
 local function names_of(map)
@@ -24,7 +25,7 @@ local function at_least(least)
   end
 end
 
-local parser = argparse("train.lua", "Trains a vision transformer with mixture-of-experts layers on labelled pictures.")
+local parser = argparse("train.lua", "Trains a vision transformer with mixture-of-experts layers on labelled images.")
 parser:option("--model", "The architecture.", "vit_moe"):choices(names_of(classifier.MODELS))
 parser:option("--policy", "The routing preset.", "colossal_vit_top2"):choices(names_of(classifier.POLICIES))
 parser:option("--label-smoothing", "The share of the target that is spread over all classes.", "0", tonumber)
@@ -35,12 +36,19 @@ local FORMS = "Folder with a subfolder of PNG or JPEG files for each class, or w
 parser:option("--data", FORMS, "/usr/share/datasets/fashion-mnist"):argname("<dir>")
 parser:option("--size", "The side of the square that PNG and JPEG files are scaled and cropped to.", "32", at_least(1))
 parser:option("--out", "Folder for the checkpoint and the report.", "runs/train"):argname("<dir>")
-parser:option("--expert-parallel", "Spread the experts over this many ranks.", "1", at_least(1))
+parser:option("--expert-parallel", "Shard the experts over this many ranks.", "1", at_least(1))
 parser:option("--tensor-parallel", "Slice each expert between this many ranks.", "1", at_least(1))
 parser:option("--mp", "Let this many ranks share a batch.", "1", at_least(1))
-parser:option("--overlap", "Cut each exchange into this many chunks, which overlap the experts.", "1", at_least(1))
+parser:option("--overlap", "Compute during each exchange: true, or in this many chunks.", "1", function(text)
+  if text == "true" then return true end
+  return at_least(1)(text)
+end)
 parser:option("--rebalance-every", "Even out the ranks' loads after this many steps.", nil, at_least(1))
-parser:flag("--resume", "Go on from the checkpoint in --out, which Ctrl-C and SIGTERM bring up to date.")
+runs.add_sharding_flags(parser)
+parser:flag(
+  "--resume",
+  "Go on from the checkpoint in --out, with its settings. Ctrl-C and SIGTERM bring it up to date."
+)
 local args = parser:parse()
 
 -- At the top level, so that `-i` leaves them in view.
@@ -89,9 +97,9 @@ end
 
 -- Returns the scores, or nothing if a signal has stopped it.
 local function fit(run, done, steps)
-  local progress = moe.Progress { total = steps, done = done, unit = "pictures" }
+  local progress = moe.Progress { total = steps, done = done, unit = "images" }
   progress:print(("%d parameters on %s, from step %d"):format(model:num_parameters(), moe.default_device(), done))
-  local test_every = loader.num_batches * math.ceil(steps / loader.num_batches / MOST_TESTS)
+  local test_every = loader.num_batches * math.ceil(steps / loader.num_batches / MAX_TESTS)
   local correct, seen, losses, scores = 0, 0, {}, nil
 
   local function loss_of(batch)
@@ -135,22 +143,54 @@ local function fit(run, done, steps)
   return scores or evaluate()
 end
 
+-- Returns the checkpoint's plain values, once `args` has its settings.
+local function take_settings()
+  local saved = moe.load(args.out .. "/checkpoint", {}, { random = false })
+  local recipe = saved.recipe or error(args.out .. "/checkpoint is not one of train.lua's", 0)
+  runs.take_settings(args, saved.settings or { model = recipe.model, policy = recipe.policy }, not saved.settings)
+  if not saved.settings and not runs.is_given("size") then args.size = recipe.picture[2] end
+  if runs.is_given("epochs") and not runs.is_given("steps") then args.steps = nil end
+  return saved
+end
+
+local function check_same_data(saved, recipe, checksum)
+  local function refuse(what, now, before)
+    error(("--resume: %s has the %s %s, but the checkpoint was trained on %s"):format(args.data, what, now, before), 0)
+  end
+  local now, before = table.concat(recipe.classes, ", "), table.concat(saved.recipe.classes, ", ")
+  if now ~= before then refuse("classes", now, before) end
+  now, before = table.concat(recipe.picture, " x "), table.concat(saved.recipe.picture, " x ")
+  if now ~= before then refuse("image size", now, before) end
+  if checksum ~= (saved.checksum or checksum) then
+    error(("--resume: --data %s holds other images or labels than the checkpoint was trained on"):format(args.data), 0)
+  end
+end
+
 local function main()
   local expert, tensor = args.expert_parallel, args.tensor_parallel
-  moe.parallel.init { expert = expert, tensor = tensor, mp = args.mp, overlap = args.overlap }
+  runs.init_ranks(args, { expert = expert, tensor = tensor, mp = args.mp, overlap = args.overlap })
+  moe.lock_folder(args.out)
+  local saved = args.resume and take_settings()
   moe.seed(args.seed)
   local num_classes
   train, test, num_classes = moe.data.read_folder(args.data, { size = args.size })
-  if #test.labels == 0 then error(args.data .. " has one picture in each class, which leaves none to test on", 0) end
+  if #test.labels == 0 then error(args.data .. " has one image in each class, which leaves none to test on", 0) end
 
   local recipe = classifier.recipe(args.model, args.policy, train.images, class_names(num_classes))
+  local checksum = runs.checksum(train.images, train.labels)
+  if saved then check_same_data(saved, recipe, checksum) end
+  recipe = saved and saved.recipe or recipe
   loader = moe.data.Loader({ train.images, train.labels }, { batch_size = BATCH, shuffle = true })
-  local epochs = args.epochs or math.max(DEFAULT_EPOCHS, math.ceil(DEFAULT_LEAST_STEPS / loader.num_batches))
+  local epochs = args.epochs or math.max(DEFAULT_EPOCHS, math.ceil(DEFAULT_MIN_STEPS / loader.num_batches))
   local steps = args.steps or epochs * loader.num_batches
+  if saved then runs.check_length(saved, steps) end
+  args.steps = steps
   model, normalize = classifier.build(recipe)
   optimizer = moe.optim.AdamW(model, { lr = 3e-3, schedule = moe.optim.schedule.cosine { warmup = 50, steps = steps } })
 
-  local run = { model = model, optimizer = optimizer, loader = loader, recipe = recipe }
+  local run = { model = model, optimizer = optimizer, loader = loader, recipe = recipe, checksum = checksum }
+  run.settings = runs.settings(args)
+  if not saved then runs.set_aside(args.out) end
   local done = args.resume and moe.load(args.out .. "/checkpoint", run).step or 0
   report = moe.Report(args.out, { model = model, title = ("%s with %s"):format(args.model, args.policy), done = done })
   local scores = fit(run, done, steps)

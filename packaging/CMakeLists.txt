@@ -40,7 +40,7 @@ set_target_properties(moe_lua PROPERTIES INSTALL_RPATH "$ORIGIN/${core_to_runtim
 install(TARGETS moe_lua moe_editline moe_codecs moe_http moe_unicode LIBRARY DESTINATION ${modules}/moe)
 
 # The runtime looks for its back ends and transports beside itself.
-foreach(library moe moe_cuda moe_mpi moe_nccl)
+foreach(library moe moe_cuda moe_cudnn moe_mpi moe_nccl)
   if(TARGET ${library})
     install(TARGETS ${library} LIBRARY DESTINATION ${libraries} NAMELINK_SKIP)
   endif()
@@ -57,9 +57,10 @@ set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION science)
 execute_process(COMMAND getconf GNU_LIBC_VERSION OUTPUT_VARIABLE libc)
 string(REGEX MATCH "[0-9.]+" libc "${libc}")
-set(CPACK_DEBIAN_PACKAGE_DEPENDS "libc6 (>= ${libc}), zlib1g, luajit, lua-dkjson, lua-argparse")
+set(CPACK_DEBIAN_PACKAGE_DEPENDS
+    "libc6 (>= ${libc}), zlib1g, libjson-c5, libcsv3, libuchardet0, libutf8proc2 | libutf8proc3, luajit2 | luajit, lua-argparse")
 set(CPACK_DEBIAN_PACKAGE_RECOMMENDS
-    "libedit2, libpng16-16, libjpeg62-turbo | libjpeg8, libcurl4, libssl3, libpcre2-8-0, libutf8proc2 | libutf8proc3")
+    "libedit2, libpng16-16, libjpeg62-turbo | libjpeg8, libexif12, libcurl4, libssl3, libonig5, libarchive13, liblapack3")
 set(CPACK_DEBIAN_PACKAGE_SUGGESTS "openmpi-bin, dataset-fashion-mnist, lua-busted")
 set(CPACK_DEBIAN_PACKAGE_CONFLICTS moe) # GNU moe, a text editor, has a command of the same name.
 include(CPack)

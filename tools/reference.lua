@@ -1,6 +1,8 @@
 -- Prints docs/reference.md:  ./run tools/reference.lua > docs/reference.md
-local check = require "moe.check"
-local topics = require "moe.help.topics"
+local check = require "moe.util.check"
+local topics = require "moe.cli.help.topics"
+
+topics.set_library(require "moe")
 
 local lines = {}
 

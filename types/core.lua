@@ -27,14 +27,34 @@
 ---@field empty moe.Fill
 ---@field arange fun(count: integer, device: string?): moe.Tensor
 ---@field dtype fun(x: moe.Tensor): moe.DType
+---@field dtypes fun(): table<moe.DType, moe.DTypeTraits>
 ---@field device fun(x: moe.Tensor): string
 ---@field free fun(x: moe.Tensor)
 ---@field encode fun(x: moe.Tensor): string, string
 ---@field decode fun(bytes: string, stored_type: string, shape: integer[], device: string?): moe.Tensor
+---@field dequantize fun(bytes: string, ...): moe.Tensor See moe_quantized_rows.
+---@field repack_rows fun(bytes: string, ...): moe.Tensor The same, with an encoding for the type.
+---@field encoding fun(weight: moe.Tensor): moe.WeightEncoding?
+---@field row_bytes fun(encoding: moe.WeightEncoding, inputs: integer): integer
+---@field stored_rows fun(weight: moe.Tensor): moe.Tensor They must not be changed.
+---@field quantize_rows fun(values: moe.Tensor, encoding: moe.WeightEncoding): moe.Tensor
+---@field dequantize_rows fun(rows: moe.Tensor, encoding: moe.WeightEncoding, width: integer, dtype: string): moe.Tensor
+---@field set_stored_rows fun(leaf: moe.Tensor, encoding: moe.WeightEncoding?, rows: moe.Tensor, cache: userdata?)
+---@field map_file fun(file: file*, path: string, offset: integer, shape: integer[], dtype: string): moe.Tensor
+---@field map_copy fun(tensor: moe.Tensor, folder: string): moe.Tensor
+---@field is_mapped fun(tensor: moe.Tensor): boolean
+---@field drop_pages fun(view: moe.Tensor)
+---@field checksum fun(tensor: moe.Tensor): integer
+---@field new_expert_cache fun(bytes: integer, device: string?): userdata
+---@field expert_cache_stats fun(weight: moe.Tensor): table<string, integer>?, number
+---@field is_cached fun(weight: moe.Tensor): boolean
 ---@field stored_type fun(name: string): integer, moe.DType
 ---@field Lines table<string, function>
----@field open_text fun(path: string): userdata
----@field read_text fun(path: string, most_bytes: integer): string
+---@field open_text fun(path: string, encoding: string?): userdata
+---@field read_text fun(path: string, max_bytes: integer, encoding: string?): string
+---@field repair_utf8 fun(bytes: string): string
+---@field decode_json fun(text: string, null: any): any, string?
+---@field encode_json fun(value: any, indent: boolean?, template: string?): string
 ---@field check_json fun(text: string): true?, string?
 ---@field read_record fun(text: string, offset: integer, delimiter: string): string[]?, any
 ---@field ngrams fun(bytes: moe.Tensor, bounds: moe.Tensor, chosen: moe.Tensor, settings: table): moe.Tensor, moe.Tensor
@@ -44,14 +64,9 @@
 ---Joins tensors along a dimension, the first by default.
 ---@field where fun(condition: moe.Tensor, a: moe.Operand, b: moe.Operand): moe.Tensor
 ---`a` where the condition is true, and else `b`.
----@field count_ids fun(ids: moe.Tensor, limit: integer): moe.Tensor
----@field embedding fun(ids: moe.Tensor, weight: moe.Tensor, sparse: boolean): moe.Tensor
+---@field index_copy_ fun(to: moe.Tensor, dim: integer, index: moe.Tensor, source: moe.Tensor): moe.Tensor
 ---@field linear fun(x: moe.Tensor, weight: moe.Tensor, bias: moe.Tensor?): moe.Tensor x Wᵀ + b.
----@field layer_norm fun(x: moe.Tensor, weight: moe.Tensor?, bias: moe.Tensor?, eps: number): moe.Tensor
----@field rms_norm fun(x: moe.Tensor, weight: moe.Tensor?, eps: number): moe.Tensor
----@field attention fun(q, k, v, mask: moe.Tensor?, causal: boolean, scale: number?, dropout: number): moe.Tensor
----@field rotary fun(x: moe.Tensor, cos: moe.Tensor, sin: moe.Tensor): moe.Tensor
----@field cross_entropy fun(logits: moe.Tensor, labels: moe.Tensor, smoothing: number, ignored: integer): moe.Tensor
+---@field ops table<string, fun(...): moe.Tensor> The operations that runtime/ops registers, by name.
 ---
 ---@field grad_enabled fun(): boolean Whether operations are being recorded for backward.
 ---@field set_grad_enabled fun(enabled: boolean): boolean
@@ -61,6 +76,14 @@
 ---@field grad fun(x: moe.Tensor): moe.Tensor?
 ---@field set_grad fun(x: moe.Tensor, grad: moe.Tensor?)
 ---@field backward fun(roots: moe.Tensor[], grads: moe.Tensor[], retain_graph: boolean?)
+---@field backward_recomputed fun(roots: moe.Tensor[], grads: moe.Tensor[])
+---@field gradients fun(roots: moe.Tensor[], grads: moe.Tensor[], retain: boolean, inputs: moe.Tensor[]): moe.Tensor[]
+---@field set_grad_hook fun(x: moe.Tensor, hook: function?)
+---@field begin_snapshots fun(): userdata
+---@field end_snapshots fun()
+---@field retake_snapshots fun(snapshots: userdata): userdata?
+---@field restore_snapshots fun(snapshots: userdata)
+---@field limit_arguments fun(fn: function, count: integer, on_more: function)
 ---@field backward_weighted fun(loss: moe.Tensor, weight: moe.Tensor?)
 ---@field begin_accumulation fun()
 ---@field end_accumulation fun(scale: moe.Operand)
@@ -74,7 +97,7 @@
 ---Resets the streams of initial values, of `moe.rand*`, and of dropout and routing noise.
 ---@field random_state fun(): integer[]
 ---@field set_random_state fun(state: integer[])
----@field next_key fun(stream: string, device: string?): moe.Tensor
+---@field next_key fun(stream_or_seed: string|integer, device: string?): moe.Tensor
 ---@field place fun(leaf: moe.Tensor, placement: table): moe.Tensor
 ---@field Parameter fun(request: table|moe.Tensor): moe.Tensor
 ---
@@ -82,8 +105,8 @@
 ---@field set_default_device fun(name: string) Where new tensors go unless their options say otherwise.
 ---@field device_count fun(backend: string): integer Such as `device_count("cuda")`; 0 if that back end is not built.
 ---@field synchronize fun() Waits for every device, and raises any error that one has met.
----@field memory fun(device: string?): { used: integer, peak: integer, cached: integer }
----The bytes in live tensors, the most that they have been, and the bytes kept for reuse.
+---@field memory fun(device: string?): { used: integer, peak: integer, cached: integer, free: integer? }
+---The bytes in live tensors, the most that they have been, the bytes kept for reuse, and on a GPU those left.
 ---@field reset_peak_memory fun(device: string?) Starts `peak` again from `used`.
 ---@field empty_cache fun(device: string?) Gives the memory that is kept for reuse back to the system.
 ---@field set_memory_limit fun(bytes: number?, device: string?) Past it the device counts as full. nil is all of it.
@@ -92,22 +115,32 @@
 ---@field gate fun(gate: moe.Gate, x: moe.Tensor): moe.Tensor
 ---@field plan fun(request: table): userdata
 ---@field drop fun(plan: moe.Plan, mask: moe.Tensor): userdata
----@field with_weights fun(plan: moe.Plan, weights: moe.Tensor): userdata
+---@field with_weights fun(plan: moe.Plan|userdata, weights: moe.Tensor): userdata
 ---@field widen fun(plan: moe.Plan, experts: integer): userdata
 ---@field measure fun(plan: userdata): userdata
+---@field bound fun(plan: userdata|moe.Plan, rows: integer): userdata
 ---@field capacity_limit fun(plan: moe.Plan): integer?
 ---@field check_logits fun(logits: moe.Tensor, policy_name: string)
 ---@field softmax_topk fun(logits: moe.Tensor, k: integer, normalize: boolean, policy: string?): moe.Tensor, moe.Tensor
 ---@field set_expert_gemm fun(name: string, device: string?): string
+---@field set_float32_matmul_precision fun(name: string, device: string?): string
+---@field use_deterministic_algorithms fun(flag: boolean, device: string?): boolean
+---@field fast_paths fun(device: string?): table<string, moe.FastPath>
 ---@field can_capture fun(device: string?): boolean
 ---@field begin_capture fun(device: string?)
+---@field begin_host_capture fun(device: string?)
 ---@field graph fun(): userdata Ends the capture.
 ---@field cancel_capture fun()
 ---@field check_graph fun(graph: userdata): "fits"|"differs"|"stale"
+---@field alias fun(x: moe.Tensor): moe.Tensor
 ---@field replay fun(graph: userdata)
 ---@field sinkhorn fun(weights: moe.Tensor, tokens: moe.Tensor, tolerance: number, rounds: integer): moe.Tensor
+---@field dispatch fun(x: moe.Tensor, plan: moe.Plan|userdata): moe.Tensor
+---@field combine fun(rows: moe.Tensor, plan: moe.Plan|userdata): moe.Tensor
+---@field grouped_linear fun(rows: moe.Tensor, weight: moe.Tensor, plan: moe.Plan, bias: moe.Tensor?): moe.Tensor
 ---@field new_experts fun(request: table): userdata
----@field experts fun(experts: moe.Experts, x: moe.Tensor, plan, training, without_b_down, output_key): moe.Tensor
+---@field experts fun(experts: moe.Experts, x: moe.Tensor, plan, training, without_b_down, key, deferred): moe.Tensor
+---@field defer_gradient fun(experts: moe.Module): moe.Tensor?
 ---
 ---@field Lookup { rows: (fun(lookup, table): moe.Tensor), scale_rows: fun(lookup, table, factors: moe.Tensor) }
 ---@field CachedEmbeddingBag table<string, function>
@@ -120,6 +153,11 @@
 ---@field new_table_state fun(table: moe.Tensor, width: integer, value: number): moe.Tensor
 ---@field cache_device fun(x: moe.Tensor): string?
 ---@field move_cache fun(table: moe.Tensor, device: string)
+---@field new_stacked_table fun(stack: moe.Tensor, first_row: integer, placement: table, bound: number): moe.Tensor
+---@field stacked_bags fun(stack: moe.Tensor, tables: moe.Tensor[], call: table): moe.Tensor
+---@field lookup_in_table fun(stack: moe.Tensor, table: moe.Tensor, lookup: userdata): userdata
+---@field offsets_of fun(lengths: moe.Tensor): moe.Tensor
+---@field slice_features fun(ids, offsets, examples, keys, slices, with_positions): moe.Tensor, moe.Tensor, any, any
 ---
 ---@field job fun(): { rank: integer, size: integer, local_rank: integer, local_size: integer }
 ---@field world fun(): moe.Group
@@ -140,12 +178,17 @@
 ---@field step fun(groups: table[], steps, skipped, max_norm: number, tolerant: boolean): moe.Tensor, moe.Tensor
 ---@field grad_norm fun(leaves: moe.Tensor[]): moe.Tensor
 ---@field scale_grad fun(leaf: moe.Tensor, factor: moe.Operand)
+---@field own_shard fun(entry: moe.ParameterState): moe.Tensor
+---@field gather_shards fun(entries: moe.ParameterState[], bucket_bytes: integer, after_step?: boolean)
+---@field unshard_grad fun(leaf: moe.Tensor): boolean
 ---
 ---@field start_profile fun()
 ---@field stop_profile fun(): table[]
 ---@field clock fun(): number Wall seconds, from an arbitrary start.
 ---@field terminal_width fun(descriptor: integer): integer?
+---@field home_of fun(user: string?): string?
 ---@field path_kind fun(path: string): "folder"|"file"|nil, string?
+---@field file_info fun(path: string): integer?, string Its bytes and the time of its last change; or nil and a message.
 ---@field is_special_file fun(path: string): boolean
 ---@field may_write fun(path: string): true?, string?
 ---@field copy_permissions fun(from: string, to: string): true?, string?
@@ -156,11 +199,19 @@
 ---@field sync_path fun(path: string): true?, string?
 ---@field exchange_paths fun(a: string, b: string): true?, string?
 ---@field link_path fun(target: string, path: string): true?, string?
----@field lock_file fun(file: file*): true?, string?
+---@field read_into fun(file: file*, offset: integer, stored_type: string, tensor: moe.Tensor): boolean?, string?
+---@field lock_file fun(file: file*, at_once: boolean?): boolean?, string?
 ---@field has_name fun(file: file*): boolean
 ---@field has_transport fun(name: "mpi"|"nccl"): boolean
 ---@field deflate fun(bytes: string): string
 ---@field from_dlpack fun(pointer: any): moe.Tensor
+---@field read_tokens fun(file: table, first: integer, count: integer, vocab_size: integer): moe.Tensor?, any
+---@field Channel table<string, function>
+---@field Channel_metatable table
+---@field fork_worker fun(): any, boolean
+---@field exit_worker fun()
+---@field wait_for_message fun(channels: any[]): integer?
+---@field cpu_threads fun(): integer
 ---@field catch_interrupts fun(on: boolean)
 ---@field hold_signals fun(): integer
 ---@field release_signals fun()

@@ -10,6 +10,7 @@
 
 ---@class moe.http
 ---@field request fun(url: string, headers: string[], timeout: number, receive: moe.Receiver?): moe.Response?, string?
+---@field sleep fun(seconds: number)
 ---@field sha256 fun(path: string): string
 local http = {}
 

@@ -37,8 +37,10 @@
 ---@field is_contiguous fun(x: moe.Tensor): boolean Whether its elements lie in order, without gaps.
 ---@field version fun(x: moe.Tensor): integer Rises when its storage is changed in place.
 ---@field data_ptr fun(x: moe.Tensor): integer The first element's address, for ffi.cast.
+---@field to_dlpack_versioned fun(x: moe.Tensor): lightuserdata The same as `to_dlpack`, in DLPack 1.0's struct.
 ---@field to_dlpack fun(x: moe.Tensor): lightuserdata
 ---A `DLManagedTensor *` that shares its memory. Whoever takes it must call its deleter, once.
+---@field retain_grad fun(x: moe.Tensor) Has backward fill its `grad`, although it is no leaf.
 ---@field placement fun(x: moe.Tensor): moe.Placement? Only a parameter has one.
 ---@field item fun(x: moe.Tensor): any The only element, as a Lua value. It waits for the device.
 ---@field totable fun(x: moe.Tensor): any The elements as nested lists. It waits for the device.
@@ -58,6 +60,7 @@
 ---@field mul_ moe.Binary Multiplies in place.
 ---@field div_ moe.Binary Divides in place.
 ---@field clamp_ fun(x: moe.Tensor, low: number?, high: number?): moe.Tensor As `clamp`, in place.
+---@field lerp_ fun(x: moe.Tensor, target: moe.Tensor, weight: moe.Operand): moe.Tensor As `lerp`, in place.
 ---@field masked_fill_ fun(x: moe.Tensor, mask: moe.Tensor, value: moe.Operand): moe.Tensor As `masked_fill`, in place.
 ---@field scatter_ moe.Scatter As `scatter`, in place.
 ---@field scatter_add_ moe.Scatter As `scatter_add`, in place.
@@ -151,5 +154,6 @@
 ---@field length integer
 ---@field blocks integer The dimension is cut into this many blocks, and the slice is the same run of each.
 ---@field ids? integer[] The positions held, from 0, if they are no run.
+---@field rows? { first: integer, length: integer, ids: integer[]? } The part held of dimension 1, if `dim` is another.
 ---@field group? moe.Group Its replicas, unless they are the world.
 ---@field replicas string

@@ -7,6 +7,11 @@
 ---@field find_invalid fun(text: string): integer?
 ---@field normalize fun(text: string, form: "NFC"|"NFD"|"NFKC"|"NFKD"): string
 ---@field lower fun(text: string): string
+---@field new_model fun(vocab: table<string, integer>, merges: integer[], options: table): userdata
+---@field packed_merges fun(model: userdata): string
+---@field new_pre_tokenizer fun(steps: table[]): userdata
+---@field encode fun(model: userdata, steps: userdata, text: string, ...: integer): string?, (string|integer)?, string?
+---@field unpack_ids fun(packed: string): integer[]
 local unicode = {}
 
 return unicode

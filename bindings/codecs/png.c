@@ -1,7 +1,8 @@
-// libpng's simplified interface would take 16-bit samples for linear light and brighten them, so this uses the full
-// one.
+// libpng's simplified interface would take 16-bit samples for linear light and brighten them, so reading uses the
+// full one.
 #include <png.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "codecs.h"
@@ -14,7 +15,7 @@ typedef struct {
 } source;
 
 static void on_error(png_structp png, png_const_charp message) {
-  picture *out = png_get_error_ptr(png);
+  image *out = png_get_error_ptr(png);
   snprintf(out->cause, sizeof out->cause, "%s", message);
   png_longjmp(png, 1);
 }
@@ -30,7 +31,7 @@ static void read_bytes(png_structp png, png_bytep to, size_t count) {
   from->left -= count;
 }
 
-static bool read_pixels(png_structp png, png_infop info, size_t length, picture *out) {
+static bool read_pixels(png_structp png, png_infop info, size_t length, image *out) {
   if (setjmp(png_jmpbuf(png))) return false;
   // Comments and colour profiles are of no use here, and unpacking them can take long.
   png_set_keep_unknown_chunks(png, PNG_HANDLE_CHUNK_NEVER, NULL, -1);
@@ -48,7 +49,7 @@ static bool read_pixels(png_structp png, png_infop info, size_t length, picture 
   return true;
 }
 
-bool decode_png(const unsigned char *bytes, size_t length, picture *out) {
+bool decode_png(const unsigned char *bytes, size_t length, image *out) {
   source from = {bytes, length};
   png_structp png = png_create_read_struct(PNG_LIBPNG_VER_STRING, out, on_error, on_warning);
   png_infop info = png_create_info_struct(png);
@@ -57,4 +58,18 @@ bool decode_png(const unsigned char *bytes, size_t length, picture *out) {
   bool decoded = info && read_pixels(png, info, length, out);
   png_destroy_read_struct(&png, &info, NULL);
   return decoded;
+}
+
+void *encode_png(image *in, size_t *length) {
+  static const png_uint_32 formats[] = {PNG_FORMAT_GRAY, PNG_FORMAT_GA, PNG_FORMAT_RGB, PNG_FORMAT_RGBA};
+  png_image png = {.version = PNG_IMAGE_VERSION,
+                   .width = (png_uint_32)in->width,
+                   .height = (png_uint_32)in->height,
+                   .format = formats[in->channels - 1]};
+  *length = PNG_IMAGE_PNG_SIZE_MAX(png);
+  void *bytes = malloc(*length);
+  if (bytes && png_image_write_to_memory(&png, bytes, length, false, in->pixels, 0, NULL)) return bytes;
+  snprintf(in->cause, sizeof in->cause, "%s", bytes ? png.message : "out of host memory");
+  free(bytes);
+  return NULL;
 }

@@ -1,5 +1,5 @@
-// require "moe.http": one request at a time, and the checksum of a download. It is a module of its own, so that only
-// downloading needs libcurl and libcrypto.
+// require "moe.http": one request at a time, the wait before a retry, and the checksum of a download. It is a module of
+// its own, so that only downloading needs libcurl and libcrypto.
 #include <ctype.h>
 #include <curl/curl.h>
 #include <lauxlib.h>
@@ -9,9 +9,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 enum { URL = 1, HEADERS, TIMEOUT, RECEIVE, RESPONSE };  // Places on the stack.
-enum { MOST_SECONDS = 86400, BUFFER_BYTES = 256 << 10 };
+enum { MAX_SECONDS = 86400, BUFFER_BYTES = 256 << 10 };
 
 // No Lua error may pass through libcurl, so each callback runs under lua_pcall and leaves its error on the stack.
 typedef struct {
@@ -76,6 +77,7 @@ static void configure(transfer *t, struct curl_slist *headers, long seconds) {
   curl_easy_setopt(curl, CURLOPT_URL, lua_tostring(t->L, URL));
   curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers);
   curl_easy_setopt(curl, CURLOPT_NOBODY, (long)lua_isnil(t->L, RECEIVE));
+  curl_easy_setopt(curl, CURLOPT_ACCEPT_ENCODING, "");  // Decodes an answer that is compressed against our wish.
   curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
   curl_easy_setopt(curl, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
   curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, seconds);
@@ -90,6 +92,8 @@ static void configure(transfer *t, struct curl_slist *headers, long seconds) {
   const char *bundles[] = {getenv("SSL_CERT_FILE"), getenv("CURL_CA_BUNDLE"), getenv("REQUESTS_CA_BUNDLE")};
   for (size_t i = 0; i < sizeof bundles / sizeof *bundles; i++)
     if (bundles[i] && *bundles[i]) curl_easy_setopt(curl, CURLOPT_CAINFO, bundles[i]);
+  const char *folder = getenv("SSL_CERT_DIR");
+  if (folder && *folder) curl_easy_setopt(curl, CURLOPT_CAPATH, folder);
 }
 
 static CURLcode perform(transfer *t, long seconds) {
@@ -121,7 +125,7 @@ static int request(lua_State *L) {
   lua_setfield(L, RESPONSE, "headers");
 
   transfer t = {.L = L, .curl = curl_easy_init()};
-  CURLcode code = perform(&t, timeout >= 1 ? (timeout < MOST_SECONDS ? (long)timeout : MOST_SECONDS) : 1);
+  CURLcode code = perform(&t, timeout >= 1 ? (timeout < MAX_SECONDS ? (long)timeout : MAX_SECONDS) : 1);
   const char *location = NULL;
   if (code == CURLE_OK && curl_easy_getinfo(t.curl, CURLINFO_REDIRECT_URL, &location) == CURLE_OK && location) {
     lua_pushstring(L, location);
@@ -133,6 +137,15 @@ static int request(lua_State *L) {
   lua_pushnil(L);
   lua_pushstring(L, curl_easy_strerror(code));
   return 2;
+}
+
+// (seconds). A signal ends the wait, so that Ctrl-C is not kept waiting.
+static int wait_for(lua_State *L) {
+  double seconds = luaL_checknumber(L, 1);
+  luaL_argcheck(L, seconds >= 0 && seconds <= MAX_SECONDS, 1, "not from 0 to a day");
+  time_t whole = (time_t)seconds;
+  nanosleep(&(struct timespec){.tv_sec = whole, .tv_nsec = (long)((seconds - (double)whole) * 1e9)}, NULL);
+  return 0;
 }
 
 // (path) -> the file's SHA-256 in hexadecimal
@@ -157,7 +170,7 @@ static int sha256(lua_State *L) {
 __attribute__((visibility("default"))) int luaopen_moe_http(lua_State *L);
 
 int luaopen_moe_http(lua_State *L) {
-  static const luaL_Reg functions[] = {{"request", request}, {"sha256", sha256}, {0}};
+  static const luaL_Reg functions[] = {{"request", request}, {"sleep", wait_for}, {"sha256", sha256}, {0}};
   luaL_newlib(L, functions);
   return 1;
 }

@@ -1,100 +1,77 @@
-// require "moe.unicode": patterns and normal forms. It is a module of its own, so that only a tokenizer needs PCRE2 and
-// utf8proc.
-#define PCRE2_CODE_UNIT_WIDTH 8
+// require "moe.unicode": patterns, normal forms and BPE. It is a module of its own, so that only a tokenizer needs
+// Oniguruma.
 #include <lauxlib.h>
 #include <lua.h>
-#include <pcre2.h>
 #include <stdlib.h>
-#include <utf8proc.h>
 
-#define PATTERN "moe.Pattern"
+#include "encode.h"
+#include "io/utf8.h"
+#include "pattern.h"
 
-enum { MOST_BACKTRACKING_KIB = 64 << 10 };  // PCRE2 would allow 20 GB.
-
-typedef struct {
-  pcre2_code *code;
-  pcre2_match_data *match;
-  pcre2_match_context *limits;
-} pattern;
-
-static void push_cause(lua_State *L, int error) {
-  PCRE2_UCHAR text[256];
-  pcre2_get_error_message(error, text, sizeof text);
+// Returns nil and the cause to Lua.
+static int push_failure(lua_State *L, int error, OnigErrorInfo *info) {
+  OnigUChar text[ONIG_MAX_ERROR_MESSAGE_LEN];
+  onig_error_code_to_str(text, error, info);
+  lua_pushnil(L);
   lua_pushstring(L, (const char *)text);
+  return 2;
 }
 
-// (source) -> pattern; or nil and the cause
+// Oniguruma may read past the end of a text that is not valid.
+static bool is_valid(const OnigUChar *text, size_t length) {
+  return onigenc_is_valid_mbc_string(ONIG_ENCODING_UTF8, text, text + length);
+}
+
+// (source) -> pattern; or nil and the cause. The syntax and the options are those of the `tokenizers` package.
 static int compile(lua_State *L) {
-  size_t length, offset;
-  const char *source = luaL_checklstring(L, 1, &length);
+  size_t length;
+  const OnigUChar *source = (const OnigUChar *)luaL_checklstring(L, 1, &length);
+  OnigErrorInfo info = {0};
+  if (!is_valid(source, length)) return push_failure(L, ONIGERR_INVALID_CODE_POINT_VALUE, &info);
   pattern *p = lua_newuserdata(L, sizeof *p);
-  *p = (pattern){0};
+  *p = (pattern){.match = onig_region_new(), .limits = onig_new_match_param()};
   luaL_setmetatable(L, PATTERN);
-  int error = PCRE2_ERROR_NOMEMORY;
-  uint32_t options = PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C;
-  p->code = pcre2_compile((PCRE2_SPTR)source, length, options, &error, &offset, NULL);
-  p->match = p->code ? pcre2_match_data_create_from_pattern(p->code, NULL) : NULL;
-  p->limits = p->match ? pcre2_match_context_create(NULL) : NULL;
-  if (p->limits) {
-    pcre2_set_heap_limit(p->limits, MOST_BACKTRACKING_KIB);
-    pcre2_jit_compile(p->code, PCRE2_JIT_COMPLETE);  // If it cannot, the interpreter serves.
-    return 1;
-  }
-  lua_pushnil(L);
-  push_cause(L, p->code ? PCRE2_ERROR_NOMEMORY : error);
-  return 2;
+  if (!p->match || !p->limits) return push_failure(L, ONIGERR_MEMORY, &info);
+  int result =
+      onig_new(&p->regex, source, source + length, ONIG_OPTION_NONE, ONIG_ENCODING_UTF8, ONIG_SYNTAX_ONIGURUMA, &info);
+  return result == ONIG_NORMAL ? 1 : push_failure(L, result, &info);
 }
 
 static int release(lua_State *L) {
   pattern *p = luaL_checkudata(L, 1, PATTERN);
-  pcre2_match_context_free(p->limits);
-  pcre2_match_data_free(p->match);
-  pcre2_code_free(p->code);
+  if (p->limits) onig_free_match_param(p->limits);
+  if (p->match) onig_region_free(p->match, 1);
+  if (p->regex) onig_free(p->regex);
   *p = (pattern){0};
   return 0;
 }
 
-static int match_from(const pattern *p, const char *text, size_t length, size_t offset) {
-  uint32_t options = PCRE2_NOTEMPTY | (offset > 0 ? PCRE2_NO_UTF_CHECK : 0);  // The first call checks all the text.
-  int result = pcre2_match(p->code, (PCRE2_SPTR)text, length, offset, options, p->match, p->limits);
-  if (result != PCRE2_ERROR_JIT_STACKLIMIT) return result;
-  return pcre2_match(p->code, (PCRE2_SPTR)text, length, offset, options | PCRE2_NO_JIT, p->match, p->limits);
-}
-
-// (pattern, text) -> the first and last byte of each match that is not empty, in one list; or nil and the cause
+// (pattern, text) -> the first and last byte of each match, in one list; or nil and the cause
 static int find_all(lua_State *L) {
   const pattern *p = luaL_checkudata(L, 1, PATTERN);
   size_t length;
   const char *text = luaL_checklstring(L, 2, &length);
-  const PCRE2_SIZE *bounds = pcre2_get_ovector_pointer(p->match);
-  int count = 0, result;
+  OnigErrorInfo info = {0};
+  luaL_argcheck(L, length <= MAX_TEXT_BYTES, 2, "the text is over 1 GiB");
+  if (!is_valid((const OnigUChar *)text, length)) return push_failure(L, ONIGERR_INVALID_CODE_POINT_VALUE, &info);
   lua_newtable(L);
-  for (size_t at = 0; (result = match_from(p, text, length, at)) >= 0 && bounds[1] > at; at = bounds[1]) {
-    lua_pushnumber(L, (double)bounds[0] + 1);
+  search found = search_begin(p, text, length);
+  for (int count = 0; search_next(&found);) {
+    lua_pushinteger(L, found.first + 1);
     lua_rawseti(L, -2, ++count);
-    lua_pushnumber(L, (double)bounds[1]);
+    lua_pushinteger(L, found.end);
     lua_rawseti(L, -2, ++count);
   }
-  if (result >= PCRE2_ERROR_NOMATCH) return 1;
-  lua_pushnil(L);
-  push_cause(L, result);
-  return 2;
+  return found.error ? push_failure(L, found.error, &info) : 1;
 }
 
 // (text) -> the position of the first byte that is not valid UTF-8, if any
 static int find_invalid(lua_State *L) {
   size_t length;
-  const utf8proc_uint8_t *text = (const utf8proc_uint8_t *)luaL_checklstring(L, 1, &length);
-  for (size_t at = 0; at < length;) {
-    utf8proc_int32_t point;
-    utf8proc_ssize_t size = utf8proc_iterate(text + at, (utf8proc_ssize_t)(length - at), &point);
-    if (size < 0) {
-      lua_pushnumber(L, (double)at + 1);
-      return 1;
-    }
-    at += (size_t)size;
-  }
-  return 0;
+  const char *text = luaL_checklstring(L, 1, &length);
+  size_t valid = moe_utf8_prefix(text, length);
+  lua_pushnumber(L, (double)valid + 1);
+  return valid < length;
 }
 
 // (text, form)
@@ -140,9 +117,11 @@ int luaopen_moe_unicode(lua_State *L) {
       {"compile", compile},     {"find_all", find_all}, {"find_invalid", find_invalid},
       {"normalize", normalize}, {"lower", lower},       {0},
   };
+  onig_initialize((OnigEncoding[]){ONIG_ENCODING_UTF8}, 1);
   luaL_newmetatable(L, PATTERN);
   lua_pushcfunction(L, release);
   lua_setfield(L, -2, "__gc");
   luaL_newlib(L, functions);
+  open_encoding(L);
   return 1;
 }

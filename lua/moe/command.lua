@@ -1,15 +1,17 @@
 -- The part of the commands `moe` and `./run` that needs Lua:  luajit command.lua [-i FILE [ARGS] | WORD [ARGS]]
 local COMMANDS = {}
 
-COMMANDS["-i"] = function(script, ...) return require("moe.repl").main(script, { ... }) end
+COMMANDS["-i"] = function(script, ...) return require("moe.cli.repl").main(require "moe", script, { ... }) end
 
 COMMANDS["--version"] = function()
-  print(require("moe.doctor").summary())
+  print(require("moe.cli.doctor").summary())
   return true
 end
 
+function COMMANDS.prepare(...) return require "moe.cli.prepare"(require "moe", { ... }) end
+
 function COMMANDS.doctor()
-  local text, healthy = require("moe.doctor").report()
+  local text, healthy = require("moe.cli.doctor").report()
   print(text)
   return healthy
 end

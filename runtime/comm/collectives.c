@@ -18,7 +18,7 @@ typedef struct {
 struct moe_handle {
   moe_object object;
   operation *operation;
-  moe_transit *transit;
+  moe_pending_op *op;
   moe_tensor *input;  // An alias, which must stay at `version`.
   uint64_t version;
   moe_tensor *arriving, *result;
@@ -29,8 +29,7 @@ static void destroy_operation(void *object) { moe_release(((operation *)object)-
 
 static void destroy_handle(void *object) {
   moe_handle *handle = object;
-  void *parts[] = {handle->operation, handle->transit, handle->input,
-                   handle->arriving,  handle->result,  handle->started};
+  void *parts[] = {handle->operation, handle->op, handle->input, handle->arriving, handle->result, handle->started};
   for (size_t i = 0; i < sizeof parts / sizeof *parts; i++) moe_release(parts[i]);
 }
 
@@ -88,21 +87,21 @@ static operation *new_operation(moe_group *group, moe_collective c, const moe_te
 // ---- Starting
 
 // As in "all_reduce of float32 [8, 4] on a GPU for the gradients". Ragged parts leave the number of rows out.
-static moe_notice notice_of(const operation *op, const moe_tensor *x) {
+static moe_call_descriptor describe_call(const operation *op, const moe_tensor *x) {
   static const char *const names[] = {"barrier",    "all_reduce",     "broadcast",
                                       "all_gather", "reduce_scatter", "all_to_all"};
   static const char *const reductions[] = {"", " (min)", " (max)"};
   moe_collective c = op->collective;
-  moe_notice notice = {.wants_grad = x && x->requires_grad && moe_grad_enabled()};
+  moe_call_descriptor descriptor = {.wants_grad = x && x->requires_grad && moe_grad_enabled()};
   char root[24] = "", tensor[256] = "";
   if (c.kind == MOE_BROADCAST) snprintf(root, sizeof root, " from %d", c.root);
   if (x)
     snprintf(tensor, sizeof tensor, " of %s %s%s%s", moe_dtype_name(x->dtype), c.send_sizes ? "rows " : "",
              moe_shape_text(c.send_sizes ? moe_shape_without(x->shape, 0) : x->shape),
              x->device->backend->is_host ? "" : " on a GPU");
-  snprintf(notice.text, sizeof notice.text, "%s%s%s%s%s%s", names[c.kind], reductions[c.reduction], root, tensor,
-           *op->purpose ? " for " : "", op->purpose);
-  return notice;
+  snprintf(descriptor.text, sizeof descriptor.text, "%s%s%s%s%s%s", names[c.kind], reductions[c.reduction], root,
+           tensor, *op->purpose ? " for " : "", op->purpose);
+  return descriptor;
 }
 
 // The sender of a part adds this to its balance, and the receiver takes it off again.
@@ -110,7 +109,8 @@ static uint64_t fingerprint(int from, int to, int64_t rows) {
   return moe_scramble(moe_scramble((uint64_t)from << 32 | (uint64_t)to) + (uint64_t)rows);
 }
 
-static moe_tensor *lay_out_parts(const operation *op, moe_tensor *in, moe_notice *notice, moe_transfer *transfer) {
+static moe_tensor *lay_out_parts(const operation *op, moe_tensor *in, moe_call_descriptor *descriptor,
+                                 moe_transfer *transfer) {
   int ranks = op->group->size, self = op->group->rank;
   bool gathers = op->collective.kind == MOE_ALL_GATHER;
   const int64_t *sent = op->sizes, *received = op->sizes + ranks;
@@ -121,7 +121,7 @@ static moe_tensor *lay_out_parts(const operation *op, moe_tensor *in, moe_notice
   for (int r = 0; r < ranks; read += gathers ? 0 : sent[r], written += received[r++]) {
     spans[r] = (moe_span){read * row_bytes, sent[r] * row_bytes};
     spans[ranks + r] = (moe_span){written * row_bytes, received[r] * row_bytes};
-    notice->balance += fingerprint(self, r, sent[r]) - fingerprint(r, self, received[r]);
+    descriptor->balance += fingerprint(self, r, sent[r]) - fingerprint(r, self, received[r]);
   }
   transfer->kind = gathers && !op->collective.send_sizes ? MOE_TRANSFER_GATHER : MOE_TRANSFER_EXCHANGE;
   transfer->sends = spans;
@@ -129,15 +129,11 @@ static moe_tensor *lay_out_parts(const operation *op, moe_tensor *in, moe_notice
   return out;
 }
 
-static moe_dtype wide(moe_dtype dtype) {
-  return moe_dtype_is_float(dtype) ? MOE_FLOAT32 : dtype == MOE_INT64 ? MOE_INT64 : MOE_INT32;
-}
-
 // `device` is where the transport can reach the data.
 static void send_off(moe_handle *handle, moe_tensor *x, moe_device *device) {
   const operation *op = handle->operation;
   moe_collective c = op->collective;
-  moe_notice notice = notice_of(op, x);
+  moe_call_descriptor descriptor = describe_call(op, x);
   moe_transfer transfer = {.reduction = c.reduction, .root = c.root};
   moe_tensor *in = NULL, *out = NULL;
   if (!x) {
@@ -148,14 +144,15 @@ static void send_off(moe_handle *handle, moe_tensor *x, moe_device *device) {
     if (op->group->rank == c.root) moe_copy(out, handle->input);
   } else if (c.kind == MOE_ALL_REDUCE) {
     transfer.kind = MOE_TRANSFER_REDUCE;
-    in = moe_to_device(moe_plain(handle->input, wide(x->dtype)), device);
+    in = moe_to_device(moe_plain(handle->input, moe_traits(x->dtype)->sum_type), device);
     out = c.in_place || in != handle->input ? in : moe_empty_like(in);
   } else if ((in = moe_to_device(moe_packed(handle->input), device))) {
-    out = lay_out_parts(op, in, &notice, &transfer);
+    out = lay_out_parts(op, in, &descriptor, &transfer);
   }
   if (moe_failed()) return;
   moe_assign(&handle->arriving, out);
-  moe_assign(&handle->transit, moe_transit_start(op->group, notice, transfer, in, out, c.background));
+  moe_assign(&handle->op, moe_start_pending(op->group, descriptor, transfer, in, out, c.background));
+  if (handle->op && c.needs_room) moe_reserve_room(handle->op);
 }
 
 static void finish_adjoint(moe_node *node, moe_tensor *unused);
@@ -198,9 +195,9 @@ static void start_adjoint(moe_node *node, moe_tensor *grad);
 
 moe_tensor *moe_collective_wait(moe_handle *handle) {
   if (moe_failed()) return NULL;
-  if (!handle->transit) return handle->result;
+  if (!handle->op) return handle->result;
   operation *op = handle->operation;
-  bool wants_grad = moe_transit_wait(handle->transit);
+  bool wants_grad = moe_wait_pending(handle->op);
   moe_tensor *x = handle->input, *result = handle->arriving;
   if (x &&
       MOE_CHECK(moe_version(x) == handle->version, "the tensor has been changed in place while it was being sent")) {
@@ -210,8 +207,9 @@ moe_tensor *moe_collective_wait(moe_handle *handle) {
       moe_keep(moe_record_many("a collective", start_adjoint, &result, 1, &handle->started, 1, true), op);
   }
   if (moe_failed()) return NULL;
+  if (result) result->storage->is_unreduced = false;
   moe_assign(&handle->result, result);
-  moe_assign(&handle->transit, NULL);
+  moe_assign(&handle->op, NULL);
   moe_assign(&handle->input, NULL);
   moe_assign(&handle->arriving, NULL);
   return result;
@@ -233,6 +231,7 @@ static void start_adjoint(moe_node *node, moe_tensor *grad) {
       .receive_sizes = op->collective.send_sizes,
       .purpose = purpose,
       .background = op->collective.background,
+      .needs_room = op->collective.needs_room,
   };
   moe_assign(&op->adjoint, moe_collective_start(op->group, adjoint, grad));
 }

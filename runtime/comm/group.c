@@ -22,11 +22,11 @@ static moe_group *new_group(const char *name, int rank, int size, int **members)
 moe_group *moe_world(void) {
   if (world || !MOE_CHECK(!moe_mpi, "MPI has failed to start")) return world;
   moe_job job = moe_this_job();
-  moe_channel *channel = job.size > 1 ? moe_open_mpi(&job) : NULL;
+  moe_host_comm *comm = job.size > 1 ? moe_open_mpi(&job) : NULL;
   int *members;
   if (!(world = new_group("world", job.rank, job.size, &members))) return NULL;
   for (int rank = 0; rank < job.size; rank++) members[rank] = rank;
-  world->channel = channel;
+  world->host_comm = comm;
   return world;
 }
 
@@ -43,7 +43,7 @@ moe_group *moe_group_split(moe_group *parent, const int64_t *colors, const char 
     if (colors[other] == colors[parent->rank]) *members++ = parent->members[other];
   // MPI's own split would wait for ever.
   moe_collective_wait(moe_collective_start(parent, (moe_collective){MOE_BARRIER, .purpose = "a split"}, NULL));
-  if (!moe_failed() && parent->channel)
-    moe_check_transport("MPI", moe_mpi->split(parent->channel, group->members, size, &group->channel));
+  if (!moe_failed() && parent->host_comm)
+    moe_check_transport("MPI", moe_mpi->split(parent->host_comm, group->members, size, &group->host_comm));
   return moe_failed() ? NULL : group;
 }

@@ -40,12 +40,12 @@ bool moe_has_transport(const char *name) {
 // ---- MPI
 
 // Open MPI's plugins do not link libmpi themselves, so its symbols must be global.
-moe_channel *moe_open_mpi(moe_job *job) {
+moe_host_comm *moe_open_mpi(moe_job *job) {
   const moe_host_transport *mpi = moe_load_library("mpi", "moe_mpi_entry", true);
-  moe_channel *channel = NULL;
+  moe_host_comm *comm = NULL;
   int launched = job->size;
   if (!MOE_CHECK(mpi, "this is one of %d ranks, but the MPI transport is not built; ./run -n 2 builds it", launched) ||
-      !moe_check_transport("MPI", mpi->open(moe_timeout(), &channel, &job->rank, &job->size)))
+      !moe_check_transport("MPI", mpi->open(moe_timeout(), &comm, &job->rank, &job->size)))
     return NULL;
   moe_mpi = mpi;
   close_at_exit();
@@ -53,7 +53,7 @@ moe_channel *moe_open_mpi(moe_job *job) {
                    "%d ranks were started, but MPI finds %d; use the mpirun of the MPI that luamoe was built with, or "
                    "srun --mpi=pmix",
                    launched, job->size)
-             ? channel
+             ? comm
              : NULL;
 }
 
@@ -61,7 +61,7 @@ moe_channel *moe_open_mpi(moe_job *job) {
 
 typedef struct {
   char machine[80], gpu[MOE_GPU_NAME];  // No name means that the rank has no NCCL.
-  char link_id[MOE_LINK_ID];
+  char comm_id[MOE_COMM_ID];
 } gpu_card;
 
 // MOE_GPU_TRANSPORT=mpi avoids NCCL. MOE_GPU_TRANSPORT=nccl insists on it, even for one rank.
@@ -70,14 +70,28 @@ static bool is_chosen(const char *transport) {
   return chosen && strcmp(chosen, transport) == 0;
 }
 
+// The transport may be built on a machine that lacks libnccl. MPI can do its work, but slowly, so there is a warning.
+static const moe_gpu_transport *load_nccl(void) {
+  static bool is_unloadable;
+  if (is_unloadable || moe_failed()) return NULL;
+  const moe_gpu_transport *nccl = moe_load_library("nccl", "moe_nccl_entry", false);
+  if (!moe_failed() || is_chosen("nccl")) return nccl;
+  const char *warning;
+  moe_blame("tensors will go between GPUs by MPI, through host memory");
+  moe_take_status(&warning);
+  moe_warn(warning);
+  is_unloadable = true;
+  return NULL;
+}
+
 static gpu_card own_card(const moe_group *group, moe_device *device) {
   gpu_card card = {0};
   if (is_chosen("mpi") || !device->backend->native_stream) return card;
-  if (!moe_nccl) moe_nccl = moe_load_library("nccl", "moe_nccl_entry", false);
+  if (!moe_nccl) moe_nccl = load_nccl();
   if (!moe_nccl) return card;
   gethostname(card.machine, sizeof card.machine - 1);
   moe_check_transport("NCCL", moe_nccl->name_gpu(device->stream.index, card.gpu));
-  if (group->rank == 0 && !moe_failed()) moe_check_transport("NCCL", moe_nccl->new_id(card.link_id));
+  if (group->rank == 0 && !moe_failed()) moe_check_transport("NCCL", moe_nccl->new_id(card.comm_id));
   return card;
 }
 
@@ -86,12 +100,12 @@ static bool suit_nccl(const gpu_card *cards, int count) {
   for (int i = 0; i < count; i++) {
     if (!*cards[i].gpu) return false;
     for (int j = 0; j < i; j++)
-      if (memcmp(&cards[i], &cards[j], offsetof(gpu_card, link_id)) == 0) return false;
+      if (memcmp(&cards[i], &cards[j], offsetof(gpu_card, comm_id)) == 0) return false;
   }
   return true;
 }
 
-static void link_gpus(moe_group *group, moe_device *device) {
+static void connect_gpus(moe_group *group, moe_device *device) {
   gpu_card own = own_card(group, device);
   moe_tensor *card = moe_from_host(&own, MOE_SHAPE(1, sizeof own), MOE_UINT8, moe_device_named("cpu"));
   const gpu_card *cards = moe_data(moe_all_gather(group, card, NULL, "the first use of a GPU"));
@@ -101,8 +115,8 @@ static void link_gpus(moe_group *group, moe_device *device) {
     return;
   }
   void *compute = device->backend->native_stream(&device->stream);
-  if (!moe_check_transport("NCCL", moe_nccl->join(device->stream.index, compute, cards->link_id, group->rank,
-                                                  group->size, &group->link)))
+  if (!moe_check_transport("NCCL", moe_nccl->join(device->stream.index, compute, cards->comm_id, group->rank,
+                                                  group->size, &group->gpu_comm)))
     return;
   device->before_wait = moe_await_gpu_transfers;
   close_at_exit();
@@ -112,11 +126,11 @@ bool moe_reaches(moe_group *group, moe_device *device) {
   if (moe_failed()) return false;
   if (device->backend->is_host) return group->size > 1;
   if (!group->gpu && (group->size > 1 || is_chosen("nccl"))) {
-    link_gpus(group, device);
+    connect_gpus(group, device);
     if (!moe_failed()) group->gpu = device;
   }
-  return group->link && MOE_CHECK(device == group->gpu, "the group '%s' sends from %s, so it cannot from %s",
-                                  group->name, group->gpu->name, device->name);
+  return group->gpu_comm && MOE_CHECK(device == group->gpu, "the group '%s' sends from %s, so it cannot from %s",
+                                      group->name, group->gpu->name, device->name);
 }
 
 const char *moe_group_transport(moe_group *group, moe_device *device) {

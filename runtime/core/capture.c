@@ -19,8 +19,9 @@ void moe_capture_storage(moe_storage *storage, bool is_new) {
   moe_captured_storage *list = with_room(capture->storages, capture->storage_count, sizeof *list);
   if (!list) return;
   capture->storages = list;
+  bool may_die = is_new && !capture->device->backend->is_host;
   list[capture->storage_count] =
-      (moe_captured_storage){is_new ? storage : moe_retain(storage), storage->version, is_new};
+      (moe_captured_storage){may_die ? storage : moe_retain(storage), storage->version, is_new};
   storage->capture_entry = ++capture->storage_count;
 }
 
@@ -28,18 +29,17 @@ void moe_capture_death(const moe_storage *storage) {
   if (storage->capture_entry) moe_running_capture->storages[storage->capture_entry - 1].storage = NULL;
 }
 
-void moe_capture_leaf(moe_tensor *leaf) {
+bool moe_capture_add_leaf(moe_tensor *leaf) {
   moe_capture *capture = moe_running_capture;
-  if (!capture || leaf->is_captured) return;
-  // A leaf that is made during the capture has no past, and no future either.
+  // A leaf that is made during the capture has no earlier gradient, and no replay can see it.
   size_t entry = leaf->storage ? leaf->storage->capture_entry : 0;
-  if (entry && capture->storages[entry - 1].is_new) return;
+  if (entry && capture->storages[entry - 1].is_new) return false;
   moe_captured_leaf *list = with_room(capture->leaves, capture->leaf_count, sizeof *list);
-  if (!list) return;
+  if (!list) return false;
   capture->leaves = list;
   list[capture->leaf_count++] =
       (moe_captured_leaf){moe_retain(leaf), moe_retain(leaf->grad), moe_retain(leaf->grad_ids)};
-  leaf->is_captured = true;
+  return true;
 }
 
 bool moe_check_not_capturing(const char *what) {

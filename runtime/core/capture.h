@@ -4,7 +4,7 @@
 #include "moe/graph.h"
 
 typedef struct {
-  moe_storage *storage;  // Retained unless it `is_new`; then NULL once it has died, and its block may serve again.
+  moe_storage *storage;  // Retained unless a GPU's `is_new`; then NULL once it has died, and its block may serve again.
   uint64_t version;      // When first seen.
   bool is_new;
 } moe_captured_storage;
@@ -24,6 +24,9 @@ extern moe_capture *moe_running_capture;  // NULL if there is none, and then the
 
 void moe_capture_storage(moe_storage *storage, bool is_new);
 void moe_capture_death(const moe_storage *storage);
+
+// Lists a leaf in the capture, which must be running. Returns whether it has. See moe_capture_leaf.
+bool moe_capture_add_leaf(moe_tensor *leaf);
 
 // Fails if a capture is running on another device.
 bool moe_check_captured_device(const moe_device *device);

@@ -29,6 +29,12 @@ static void *scratch(moe_stream *stream, size_t bytes) {
   return storage ? storage->data : NULL;
 }
 
+static bool prepare_wait(moe_stream *stream) { return moe_prepare_wait((moe_device *)stream); }
+
+moe_stream moe_new_stream(int index) {
+  return (moe_stream){.index = index, .scratch = scratch, .prepare_wait = prepare_wait, .warn = moe_warn};
+}
+
 static moe_device *open_device(const moe_backend *backend, const char *kind, int index) {
   for (moe_device *device = devices; device; device = device->next)
     if (device->backend == backend && device->stream.index == index) return device;
@@ -43,7 +49,7 @@ static moe_device *open_device(const moe_backend *backend, const char *kind, int
     moe_fail(MOE_OUT_OF_MEMORY, "out of host memory");
     return NULL;
   }
-  device->stream = (moe_stream){.index = index, .scratch = scratch};
+  device->stream = moe_new_stream(index);
   device->backend = backend;
   device->pool.limit = SIZE_MAX;
   snprintf(device->name, sizeof device->name, backend->is_host ? "%s" : "%s:%d", kind, index);
@@ -96,6 +102,24 @@ void moe_set_default_device(moe_device *device) {
 }
 
 const char *moe_device_name(const moe_device *device) { return device->name; }
+
+bool moe_some_device_is_filling(void) {
+  for (const moe_device *device = devices; device; device = device->next)
+    if (moe_pool_is_filling(device)) return true;
+  return false;
+}
+
+void moe_note_collection(void) {
+  for (moe_device *device = devices; device; device = device->next) device->pool.survivors = device->pool.memory.used;
+}
+
+moe_kernel_settings *moe_device_settings(moe_device *device) { return &device->stream.settings; }
+
+int moe_device_fast_paths(moe_device *device, moe_fast_path list[MOE_MAX_FAST_PATHS]) {
+  int count = 0;
+  if (moe_failed() || !device->backend->fast_paths || !moe_prepare_wait(device) || !moe_begin_launch(device)) return 0;
+  return moe_end_launch(device, device->backend->fast_paths(&device->stream, list, &count)) ? count : 0;
+}
 
 bool moe_device_check(moe_device *device, moe_result result) {
   if (result) moe_fail(MOE_DEVICE_ERROR, "%s: %s", device->name, result);

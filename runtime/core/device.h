@@ -1,5 +1,6 @@
 // A device from inside the runtime: its kernels and its pool.
 #pragma once
+#include "core/launches.h"
 #include "core/pool.h"
 #include "moe/backend.h"
 #include "moe/device.h"
@@ -12,8 +13,9 @@ struct moe_device {
   const moe_backend *backend;
   char name[48];
   moe_pool pool;
-  moe_device *lane;        // See lane.h.
-  moe_scope launch_scope;  // Owns the running kernel's scratch memory.
+  moe_device *side_stream;          // See side_stream.h.
+  moe_scope launch_scope;           // Owns the running kernel's scratch memory.
+  moe_launches *captured_launches;  // While a host is captured, its kernels are listed here and not run.
   struct {
     moe_tensor *counter;  // A random stream's last key, on the device.
     uint64_t value;       // What the counter holds once the queued work is done.
@@ -23,11 +25,18 @@ struct moe_device {
   moe_device *next;
 };
 
+// A stream with the runtime's callbacks, for a back end to open.
+moe_stream moe_new_stream(int index);
+
 // Runs a kernel unless something has failed, and says whether all is well. `args` is an lvalue built beforehand.
-#define MOE_LAUNCH(device, kernel, args)                                                                    \
-  (moe_begin_launch(device) &&                                                                              \
-   moe_end_launch(device, (device)->backend->kernel ? (device)->backend->kernel(&(device)->stream, &(args)) \
-                                                    : "the back end's table lacks the kernel '" #kernel "'"))
+#define MOE_LAUNCH(device, kernel, args) \
+  (moe_begin_launch(device) && moe_end_launch(device, MOE_RUN_OR_LIST(device, kernel, args)))
+
+#define MOE_RUN_OR_LIST(device, kernel, args)                                                      \
+  (!(device)->backend->kernel ? "the back end's table lacks the kernel '" #kernel "'"              \
+   : (device)->captured_launches                                                                   \
+       ? moe_launches_add((device)->captured_launches, MOE_KERNEL_##kernel, &(args), sizeof(args)) \
+       : (device)->backend->kernel(&(device)->stream, &(args)))
 
 bool moe_begin_launch(moe_device *device);
 bool moe_end_launch(moe_device *device, moe_result result);
@@ -41,7 +50,8 @@ bool moe_prepare_wait(moe_device *device);
 // ---- Profiles (profile.c)
 
 void moe_note_work(int64_t bytes, int64_t kernels);
-const char *moe_running_name(void);
+const char *moe_running_operation(void);  // Lasts as long as the process.
+const char *moe_running_name(void);       // The same, and whether it is a backward pass.
 
 // ---- Faults (fault.c)
 

@@ -27,6 +27,9 @@ static void describe_fault(moe_fault fault) {
              "offset %lld is out of place: offsets start at 0, never fall and never pass the number of indices, %lld, "
              "which is the last of them under include_last_offset",
              (long long)fault.id, (long long)fault.limit);
+  else if (fault.kind == MOE_FAULT_MAX_ROUTES)
+    moe_fail(MOE_INVALID, "the plan keeps %lld routes, but its max_routes is %lld", (long long)fault.id,
+             (long long)fault.limit - 1);
   else if (fault.limit == 0)
     moe_fail(MOE_INVALID, "%s %lld is out of range: there is nothing to index", subjects[fault.kind],
              (long long)fault.id);
@@ -42,7 +45,8 @@ bool moe_check_fault(moe_device *device) {
   if (fault.kind == MOE_FAULT_NONE) return true;
   describe_fault(fault);
   if (device->backend->is_host) return false;
-  bool routing = fault.kind == MOE_FAULT_EXPERT || fault.kind == MOE_FAULT_TOKEN || fault.kind == MOE_FAULT_LOGITS;
+  bool routing = fault.kind == MOE_FAULT_EXPERT || fault.kind == MOE_FAULT_TOKEN || fault.kind == MOE_FAULT_LOGITS ||
+                 fault.kind == MOE_FAULT_MAX_ROUTES;
   if (routing && *device->suspects) moe_blame(device->suspects);
   char cause[MOE_MESSAGE_BYTES];
   const char *message;

@@ -8,12 +8,12 @@
 #include "core/capture.h"
 #include "core/device.h"
 
-enum { MOST_NESTED = 64 };  // Anything deeper counts towards the operation at this depth.
+enum { MAX_NESTED = 64 };  // Anything deeper counts towards the operation at this depth.
 
 static struct {
   moe_measurement measurement;
   bool measured, worked;
-} running[MOST_NESTED];
+} running[MAX_NESTED];
 static int depth;
 
 static struct {
@@ -29,7 +29,7 @@ double moe_seconds(void) {
 }
 
 int moe_enter(const char *name, bool backward) {
-  if (depth == MOST_NESTED) return depth;
+  if (depth == MAX_NESTED) return depth;
   running[depth].measurement = (moe_measurement){name, backward, .start = profile.on ? moe_seconds() : 0};
   running[depth].measured = profile.on;
   running[depth].worked = false;
@@ -43,16 +43,17 @@ void moe_note_work(int64_t bytes, int64_t kernels) {
   running[depth - 1].measurement.kernels += kernels;
 }
 
+const char *moe_running_operation(void) { return depth ? running[depth - 1].measurement.name : "luamoe"; }
+
 const char *moe_running_name(void) {
   static char text[64];
-  const moe_measurement *innermost = depth ? &running[depth - 1].measurement : NULL;
-  if (!innermost || !innermost->backward) return innermost ? innermost->name : "luamoe";
-  snprintf(text, sizeof text, "%s backward", innermost->name);
+  if (!depth || !running[depth - 1].measurement.backward) return moe_running_operation();
+  snprintf(text, sizeof text, "%s backward", moe_running_operation());
   return text;
 }
 
 static void keep(moe_measurement measurement) {
-  if (profile.count == profile.room && profile.room < MOE_MOST_MEASUREMENTS) {
+  if (profile.count == profile.room && profile.room < MOE_MAX_MEASUREMENTS) {
     int room = profile.room ? 2 * profile.room : 1024;
     moe_measurement *larger = realloc(profile.list, (size_t)room * sizeof *larger);
     if (larger) profile.list = larger;
@@ -65,7 +66,7 @@ static void keep(moe_measurement measurement) {
 }
 
 void moe_leave(int outer_depth) {
-  if (outer_depth == MOST_NESTED) return;
+  if (outer_depth == MAX_NESTED) return;
   depth = outer_depth;
   if (!profile.on || !running[depth].measured || !running[depth].worked) return;
   moe_measurement *ended = &running[depth].measurement;

@@ -6,6 +6,7 @@
 
 static moe_status current;
 static char text[MOE_MESSAGE_BYTES];
+static void (*warning_handler)(const char *message);
 
 bool moe_failed(void) { return current != MOE_OK; }
 
@@ -32,4 +33,10 @@ moe_status moe_take_status(const char **message) {
   if (message) *message = status == MOE_OK ? "" : text;
   current = MOE_OK;
   return status;
+}
+
+void moe_set_warning_handler(void (*handler)(const char *message)) { warning_handler = handler; }
+
+void moe_warn(const char *message) {
+  if (warning_handler) warning_handler(message);
 }

@@ -12,7 +12,9 @@ static void destroy_tensor(void *object) {
   moe_release(tensor->node);
   moe_release(tensor->grad);
   moe_release(tensor->grad_ids);
+  moe_release(tensor->grad_state);
   if (tensor->placement) moe_release(tensor->placement->ids);
+  if (tensor->placement) moe_release(tensor->placement->rows.ids);
   free(tensor->placement);
 }
 
@@ -80,22 +82,52 @@ bool moe_fills_storage(const moe_tensor *tensor) {
          (size_t)moe_count(tensor) * moe_dtype_size(tensor->dtype) == tensor->storage->bytes;
 }
 
+moe_device *moe_cache_device(const moe_tensor *tensor) {
+  moe_device *device = tensor->placement ? tensor->storage->cached_on : NULL;
+  return device && (tensor->is_stacked || moe_fills_storage(tensor)) ? device : NULL;
+}
+
+moe_device *moe_compute_device(const moe_tensor *tensor) {
+  moe_device *cache_device = moe_cache_device(tensor);
+  return cache_device ? cache_device : tensor->device;
+}
+
 bool moe_is_sole_owner(const moe_tensor *tensor) {
   return tensor->object.references == 1 && tensor->storage->object.references == 1 && !tensor->storage->lender &&
          moe_fills_storage(tensor);
 }
 
+const char *moe_encoding_name(moe_weight_encoding encoding) {
+  static const char *const names[] = {"unquantized", "int8", "int4", "mxfp4", "fp8", "fp8_32"};
+  static_assert(sizeof names / sizeof *names == MOE_WEIGHT_ENCODINGS, "each encoding needs a name");
+  return names[encoding];
+}
+
+moe_weight_encoding moe_encoding_of(const moe_tensor *tensor) {
+  const moe_stored_weight *stored = moe_stored_weight_of(tensor);
+  return stored ? stored->encoding : MOE_UNQUANTIZED;
+}
+
+bool moe_check_readable(const moe_tensor *tensor) {
+  const moe_stored_weight *stored = moe_stored_weight_of(tensor);
+  return !stored || moe_fail(MOE_INVALID,
+                             "the weight of shape %s is %s%s, so it is frozen and only a layer can read it; "
+                             ":dequantize() gives its values",
+                             moe_shape_text(tensor->shape), stored->encoding ? "quantized to " : "in an expert cache",
+                             stored->encoding ? moe_encoding_name(stored->encoding) : "");
+}
+
 void *moe_data(const moe_tensor *tensor) {
-  if (!tensor || !tensor->storage) return NULL;
+  if (!tensor || !tensor->storage || !moe_check_readable(tensor)) return NULL;
   moe_storage *storage = tensor->storage;
-  moe_recipe *recipe = storage->recipe;
+  moe_lazy_contents *lazy = storage->lazy;
   if (moe_running_capture) moe_capture_storage(storage, false);
-  if (recipe && moe_check_not_capturing("a parameter's first use")) {
-    storage->recipe = NULL;
-    if (recipe->follow(recipe, storage))
-      moe_release(recipe);
+  if (lazy && moe_check_not_capturing("a parameter's first use")) {
+    storage->lazy = NULL;
+    if (lazy->materialize(lazy, storage))
+      moe_release(lazy);
     else
-      storage->recipe = recipe;
+      storage->lazy = lazy;
   }
   return (char *)storage->data + (moe_count(tensor) ? (size_t)tensor->offset * moe_dtype_size(tensor->dtype) : 0);
 }

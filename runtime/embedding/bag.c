@@ -46,7 +46,7 @@ static moe_tensor *without_padding(moe_tensor *list, const moe_lookup *lookup, i
 
 // ---- Backward
 
-enum { TABLE, WEIGHTS };
+enum { WEIGHTS, FIRST_TABLE };
 enum { BAG_OF_ENTRY, SHARES, WINNERS, ROWS_SEEN };
 
 // What a node keeps.
@@ -55,6 +55,11 @@ typedef struct {
   moe_lookup *lookup;
   moe_cache *cache;
   moe_bag_settings settings;
+  int table_count;
+  struct {
+    int member;  // In the cache.
+    int64_t rows;
+  } tables[];
 } bag_record;
 
 static void destroy_record(void *object) {
@@ -81,31 +86,37 @@ moe_tensor *moe_sum_by_id(const moe_lookup *lookup, moe_tensor *rows) {
   return sum_by_id(lookup, rows, (moe_bag_backward_args){0});
 }
 
-static void send_to_table(moe_node *node, const bag_record *record, moe_tensor *grad) {
-  moe_tensor *ids = without_padding(record->lookup->ids, record->lookup, record->settings.padding);
-  moe_tensor *sums = sum_by_id(record->lookup, grad,
+static void send_to_table(moe_node *node, const bag_record *record, int table, moe_tensor *grad) {
+  moe_member *member = record->cache ? &record->cache->members[record->tables[table].member] : NULL;
+  int64_t first = member ? member->first : 0, rows = record->tables[table].rows;
+  moe_lookup *lookup =
+      rows < record->lookup->limit ? moe_lookup_between(record->lookup, first, first + rows) : record->lookup;
+  if (moe_failed()) return;
+  moe_tensor *ids = without_padding(moe_ids_from(lookup, first), lookup, record->settings.padding);
+  moe_tensor *sums = sum_by_id(lookup, grad,
                                (moe_bag_backward_args){
                                    .bag_of_entry = moe_data(moe_saved(node, BAG_OF_ENTRY)),
                                    .shares = moe_data(moe_saved(node, SHARES)),
                                    .winners = moe_data(moe_saved(node, WINNERS)),
                                    .by_frequency = record->settings.by_frequency,
                                });
-  if (!record->cache && !record->settings.sparse) {
-    moe_tensor *dense = moe_zeros(moe_input_shape(node, TABLE), MOE_FLOAT32, grad->device);
+  if (!member && !record->settings.sparse) {
+    moe_tensor *dense = moe_zeros(moe_input_shape(node, FIRST_TABLE + table), MOE_FLOAT32, grad->device);
     moe_move_rows(dense, ids, sums, NULL);
-    moe_send(node, TABLE, dense);
+    moe_send(node, FIRST_TABLE + table, dense);
     return;
   }
-  if (!MOE_CHECK(!record->cache || grad->device == record->cache->device, "the table has moved to another device"))
-    return;
-  ids->is_set = true;
-  if (record->cache) moe_note_graded(record->cache, record->lookup, ids, record->settings.padding);
-  moe_send_rows(node, TABLE, ids, sums);
+  if (!MOE_CHECK(!member || grad->device == record->cache->device, "the table has moved to another device")) return;
+  moe_grad_state_of(ids)->has_distinct_ids = true;
+  if (member) moe_note_gradient(member, lookup, ids, record->settings.padding);
+  moe_send_rows(node, FIRST_TABLE + table, ids, sums);
 }
 
 static void bag_backward(moe_node *node, moe_tensor *grad) {
   const bag_record *record = moe_kept(node);
-  if (moe_wants(node, TABLE)) send_to_table(node, record, grad);
+  grad = moe_packed(grad);
+  for (int table = 0; table < record->table_count; table++)
+    if (moe_wants(node, FIRST_TABLE + table)) send_to_table(node, record, table, grad);
   if (!moe_wants(node, WEIGHTS)) return;
   moe_tensor *rows = moe_take_rows(moe_saved(node, ROWS_SEEN), 0, record->lookup->members, MOE_FAULT_NONE);
   moe_tensor *grads = moe_take_rows(moe_plain(grad, MOE_FLOAT32), 0, moe_saved(node, BAG_OF_ENTRY), MOE_FAULT_NONE);
@@ -114,11 +125,13 @@ static void bag_backward(moe_node *node, moe_tensor *grad) {
 
 // ---- Forward
 
-moe_tensor *moe_embedding_bag(moe_tensor *table, moe_lookup *lookup, moe_tensor *bounds, moe_tensor *weights,
-                              moe_bag_settings settings) {
+// The gradient goes to `leaves`: the table, or those that it is the stack of.
+static moe_tensor *pool(moe_tensor *table, moe_tensor *const *leaves, int leaf_count, moe_lookup *lookup,
+                        moe_tensor *bounds, moe_tensor *places, moe_tensor *weights, moe_bag_settings settings) {
   moe_tensor *matrix = moe_rows_for(table, lookup);
-  if (!matrix || !check_weights(weights, lookup->shape, settings.mode) ||
-      !moe_check_dtype(bounds, MOE_INT32, "the bounds") || !moe_check_same_device(MOE_LIST(matrix, bounds)))
+  if (!matrix || !MOE_CHECK(lookup->members, "a part of a look-up has no bags") ||
+      !check_weights(weights, lookup->shape, settings.mode) || !moe_check_dtype(bounds, MOE_INT32, "the bounds") ||
+      !moe_check_same_device(MOE_LIST(matrix, bounds)))
     return NULL;
   moe_device *device = matrix->device;
   moe_shape shape = MOE_SHAPE(moe_count(bounds) - 1, moe_last_size(table));
@@ -137,6 +150,7 @@ moe_tensor *moe_embedding_bag(moe_tensor *table, moe_lookup *lookup, moe_tensor 
       .members = moe_data(lookup->members),
       .bounds = moe_data(bounds),
       .weights = moe_data(moe_plain(weights, MOE_FLOAT32)),
+      .places = moe_data(places),
       .out = moe_data(out),
       .bag_of_entry = moe_data(bag_of_entry),
       .shares = moe_data(shares),
@@ -144,17 +158,58 @@ moe_tensor *moe_embedding_bag(moe_tensor *table, moe_lookup *lookup, moe_tensor 
   };
   if (!MOE_LAUNCH(device, bag, args)) return NULL;
 
-  moe_node *node = moe_record("embedding_bag", bag_backward, out, MOE_LIST(table, weights));
+  moe_tensor **inputs = moe_temporary(FIRST_TABLE + (size_t)leaf_count, sizeof(moe_tensor *));
+  if (!inputs) return NULL;
+  inputs[WEIGHTS] = weights;
+  for (int i = 0; i < leaf_count; i++) inputs[FIRST_TABLE + i] = leaves[i];
+  moe_node *node = moe_record("embedding_bag", bag_backward, out, inputs, FIRST_TABLE + leaf_count);
   moe_cache *cache = moe_cache_of(table);
-  table->takes_rows |= settings.sparse;
-  if (cache) cache->first_unfinished = lookup->call + !(node && moe_wants(node, TABLE));
-  bag_record *record = node ? moe_object_new(sizeof *record, destroy_record) : NULL;
+  moe_grad_state_of(table)->gets_sparse_grad |= settings.sparse;
+  if (cache) cache->first_unfinished = lookup->call + !(node && moe_wants(node, FIRST_TABLE));
+  bag_record *record =
+      node ? moe_object_new(sizeof *record + (size_t)leaf_count * sizeof *record->tables, destroy_record) : NULL;
   if (!record) return moe_failed() ? NULL : out;
   record->lookup = moe_retain(lookup);
   record->cache = moe_retain(cache);
   record->settings = settings;
+  record->table_count = leaf_count;
+  for (int i = 0; i < leaf_count; i++) {
+    record->tables[i].member = cache ? (int)(moe_member_of(leaves[i]) - cache->members) : 0;
+    record->tables[i].rows = leaves[i]->shape.size[0];
+  }
   moe_keep(node, record);
   moe_tensor *seen = moe_wants(node, WEIGHTS) ? moe_lookup_rows(table, lookup) : NULL;
-  moe_save(node, MOE_LIST(bag_of_entry, shares, winners, seen));
+  moe_save(node, MOE_LIST(bag_of_entry, weights || settings.mode == MOE_BAG_MEAN ? shares : NULL, winners, seen));
   return moe_failed() ? NULL : out;
+}
+
+moe_tensor *moe_embedding_bag(moe_tensor *table, moe_lookup *lookup, moe_tensor *bounds, moe_tensor *weights,
+                              moe_bag_settings settings) {
+  return pool(table, &table, 1, lookup, bounds, NULL, weights, settings);
+}
+
+// The bags come feature after feature, so that one table's rows and entries are near each other. The result is wanted
+// example after example.
+static moe_tensor *places_by_example(moe_stack_call call, int64_t bags) {
+  moe_tensor *places = moe_empty(MOE_SHAPE(bags), MOE_INT32, moe_device_named("cpu"));
+  int32_t *next = moe_data(places);
+  int64_t before = 0;
+  for (int b = 0; b < call.batch_count; before += call.batch_sizes[b++]) {
+    int64_t examples = call.batch_sizes[b];
+    if (!MOE_CHECK(examples >= 0 && examples <= bags / call.features - before, "there are too few bags")) return NULL;
+    for (int64_t f = 0; f < call.features; f++)
+      for (int64_t e = before; e < before + examples; e++) *next++ = (int32_t)(e * call.features + f);
+  }
+  return MOE_CHECK(before * call.features == bags, "there are too many bags") ? places : NULL;
+}
+
+moe_tensor *moe_stacked_bags(moe_tensor *stack, moe_tensor *const *tables, int count, moe_stack_call call) {
+  if (!MOE_CHECK(count > 0 && call.features > 0, "there are no tables, or no features")) return NULL;
+  for (int i = 0; i < count; i++)
+    if (!(count == 1 && tables[i] == stack) && !moe_check_stacked(tables[i], stack)) return NULL;
+  moe_tensor *places = moe_to_device(places_by_example(call, moe_count(call.bounds) - 1), call.bounds->device);
+  moe_bag_settings sums = {.mode = MOE_BAG_SUM, .padding = -1, .sparse = true};
+  moe_tensor *bags = pool(stack, tables, count, call.lookup, call.bounds, places, call.weights, sums);
+  return bags ? moe_view(bags, MOE_SHAPE(bags->shape.size[0] / call.features, call.features * moe_last_size(bags)))
+              : NULL;
 }

@@ -1,11 +1,9 @@
-// Looking ids up in a cache. The lane finds the distinct ids and reads their entries in the directory, and the host
-// chooses the slots of those that are missing.
+// Looking ids up in a cache. The side stream finds the distinct ids and reads their entries in the directory, and the
+// host chooses the slots of those that are missing.
 #include <stdlib.h>
 #include <string.h>
 
 #include "embedding/internal.h"
-
-enum { SLOTS_AHEAD = 16 };
 
 static uint64_t next_epoch(void) {
   static uint64_t epoch;
@@ -23,8 +21,8 @@ static void destroy_cache(void *object) {
   moe_slots_free(&cache->slots);
   moe_release(cache->directory);
   moe_release(cache->in_flight);
-  moe_release(cache->graded);
-  moe_release(cache->graded_ids);
+  for (int m = 0; m < cache->member_count; m++) moe_note_gradient(&cache->members[m], NULL, NULL, -1);
+  free(cache->members);
   free(cache->folder);
 }
 
@@ -53,14 +51,19 @@ static void fill_directory(moe_cache *cache, const moe_table_request *request) {
     entries[id] =
         place < request->warm_rows ? moe_slots_admit(&cache->slots, id, place, counts ? counts[place] : 0) : ~place;
   }
-  moe_assign(&cache->directory, moe_to_device(directory, cache->lane));
+  moe_assign(&cache->directory, moe_to_device(directory, cache->side_stream));
 }
 
 moe_cache *moe_cache_new(const moe_table_request *request) {
   moe_cache *cache = moe_object_new(sizeof *cache, destroy_cache);
   if (!cache) return NULL;
+  if (!(cache->members = calloc(1, sizeof *cache->members))) {
+    moe_fail(MOE_OUT_OF_MEMORY, "out of host memory");
+    return NULL;
+  }
+  cache->member_count = 1;
   cache->device = request->device;
-  cache->lane = moe_device_lane(request->device);
+  cache->side_stream = moe_side_stream(request->device);
   cache->rows = request->placement.whole.size[0];
   cache->capacity = request->cache_rows;
   cache->buffer_rows = request->buffer_rows;
@@ -78,14 +81,14 @@ moe_cache *moe_cache_new(const moe_table_request *request) {
 typedef struct {
   int64_t count;
   moe_tensor *ids, *entries;            // On the host.
-  moe_tensor *lane_ids, *lane_entries;  // The same, unless the lane is a GPU's.
+  moe_tensor *side_ids, *side_entries;  // The same, unless the side stream is a GPU's.
 } amendment;
 
 static amendment amendment_for(const moe_cache *cache, int64_t count) {
   amendment a = {.ids = host_list(count, MOE_INT64), .entries = host_list(count, MOE_INT32)};
-  bool shared = cache->lane->backend->is_host;
-  a.lane_ids = shared ? a.ids : moe_empty(MOE_SHAPE(count), MOE_INT64, cache->lane);
-  a.lane_entries = shared ? a.entries : moe_empty(MOE_SHAPE(count), MOE_INT32, cache->lane);
+  bool shared = cache->side_stream->backend->is_host;
+  a.side_ids = shared ? a.ids : moe_empty(MOE_SHAPE(count), MOE_INT64, cache->side_stream);
+  a.side_entries = shared ? a.entries : moe_empty(MOE_SHAPE(count), MOE_INT32, cache->side_stream);
   return a;
 }
 
@@ -95,20 +98,21 @@ static void amend(amendment *a, int32_t id, int32_t entry) {
 }
 
 static bool apply(moe_cache *cache, const amendment *a) {
-  if (a->lane_ids != a->ids) {
-    moe_upload(a->lane_ids, moe_data(a->ids), a->count);
-    moe_upload(a->lane_entries, moe_data(a->entries), a->count);
+  if (a->side_ids != a->ids) {
+    moe_upload(a->side_ids, moe_data(a->ids), a->count);
+    moe_upload(a->side_entries, moe_data(a->entries), a->count);
   }
-  return moe_move_rows(cache->directory, a->lane_ids, a->lane_entries, NULL);
+  return moe_move_rows(cache->directory, a->side_ids, a->side_entries, NULL);
 }
 
 // Strikes out rows that have lost their slots, and lists the dirty ones if there can be any.
 static void see_off(moe_cache *cache, const moe_candidate *evicted, int64_t count, amendment *a,
-                    moe_shipment *leaving) {
+                    moe_row_transfer *leaving) {
   for (int64_t i = 0; i < count; i++) {
+    if (i + MOE_SLOTS_AHEAD < count) moe_slots_prefetch(&cache->slots, evicted[i + MOE_SLOTS_AHEAD].slot);
     moe_slot *slot = &cache->slots.slots[evicted[i].slot];
     amend(a, slot->id, ~evicted[i].place);
-    if (leaving && slot->dirty) moe_shipment_add(leaving, slot->id, evicted[i].slot);
+    if (leaving && slot->dirty) moe_row_transfer_add(leaving, slot->id, evicted[i].slot);
     *slot = (moe_slot){.id = -1};
   }
   if (count > 0) cache->epoch = next_epoch();
@@ -129,18 +133,38 @@ static int64_t uses_of(const wanted_rows *wanted, int64_t u) {
   return wanted->starts ? wanted->starts[u + 1] - wanted->starts[u] : 0;
 }
 
-static void note_hits(moe_slots *s, const wanted_rows *wanted) {
-  for (int64_t u = 0; u < wanted->count; u++) {
-    if (u + SLOTS_AHEAD < wanted->count && wanted->entries[u + SLOTS_AHEAD] >= 0)
-      __builtin_prefetch(&s->slots[wanted->entries[u + SLOTS_AHEAD]]);
-    if (wanted->entries[u] >= 0) moe_slots_touch(s, wanted->slots[u] = wanted->entries[u], uses_of(wanted, u));
+// Positions among the wanted rows, rising.
+typedef struct {
+  int32_t *hits, *misses;
+  int64_t hit_count, miss_count;
+} verdicts;
+
+// A hit is a coin toss, so each position is written to both lists, and only the counts depend on it.
+static verdicts sort_out(const wanted_rows *wanted) {
+  verdicts v = {.hits = moe_data(host_list(wanted->count, MOE_INT32)),
+                .misses = moe_data(host_list(wanted->count, MOE_INT32))};
+  for (int32_t u = 0, count = moe_failed() ? 0 : (int32_t)wanted->count; u < count; u++) {
+    v.hits[u - v.miss_count] = v.misses[v.miss_count] = u;
+    v.miss_count += wanted->entries[u] < 0;
+  }
+  v.hit_count = wanted->count - v.miss_count;
+  return v;
+}
+
+static void note_hits(moe_slots *s, const wanted_rows *wanted, verdicts v) {
+  for (int64_t i = 0; i < v.hit_count; i++) {
+    if (i + MOE_SLOTS_AHEAD < v.hit_count) moe_slots_prefetch(s, wanted->entries[v.hits[i + MOE_SLOTS_AHEAD]]);
+    int32_t u = v.hits[i];
+    moe_slots_touch(s, wanted->slots[u] = wanted->entries[u], uses_of(wanted, u));
   }
 }
 
-static void count_call(moe_cache_stats *stats, const wanted_rows *wanted, int64_t misses, int64_t write_backs) {
+static void count_call(moe_cache_stats *stats, const wanted_rows *wanted, verdicts v, int64_t write_backs) {
+  int64_t misses = v.miss_count, missed_lookups = 0;
+  for (int64_t i = 0; i < misses; i++) missed_lookups += uses_of(wanted, v.misses[i]);
   stats->calls++;
   stats->lookups += wanted->starts[wanted->count];
-  for (int64_t u = 0; u < wanted->count; u++) stats->missed_lookups += wanted->entries[u] < 0 ? uses_of(wanted, u) : 0;
+  stats->missed_lookups += missed_lookups;
   stats->last = (moe_cache_counts){wanted->count - misses, misses, write_backs};
   stats->total.hits += stats->last.hits;
   stats->total.misses += misses;
@@ -150,26 +174,27 @@ static void count_call(moe_cache_stats *stats, const wanted_rows *wanted, int64_
 // All memory is taken before the first change, so that running out of it leaves the cache as it was.
 static bool make_resident(moe_cache *cache, const wanted_rows *wanted) {
   moe_slots *s = &cache->slots;
-  int64_t misses = 0, room = wanted->count > cache->capacity ? wanted->count : cache->capacity;
-  for (int64_t u = 0; u < wanted->count; u++) misses += wanted->entries[u] < 0;
+  verdicts v = sort_out(wanted);
+  int64_t misses = v.miss_count, room = wanted->count > cache->capacity ? wanted->count : cache->capacity;
   int64_t evictions = s->used + misses > room ? s->used + misses - room : 0;
   if (!moe_slots_reserve(s, room) || !moe_settle(cache) || !moe_refresh(cache)) return false;
   amendment changes = amendment_for(cache, evictions + misses);
-  moe_shipment *leaving = moe_shipment_new(cache, MOE_LEAVING, evictions);
-  moe_shipment *arriving = moe_shipment_new(cache, MOE_ARRIVING, misses);
+  moe_row_transfer *leaving = moe_row_transfer_new(cache, MOE_LEAVING, evictions);
+  moe_row_transfer *arriving = moe_row_transfer_new(cache, MOE_ARRIVING, misses);
   if (moe_failed()) return false;
 
   moe_slots_begin_call(s);
-  note_hits(s, wanted);
+  note_hits(s, wanted, v);
   uint32_t held_from = cache->prefetching && cache->first_unfinished < s->call ? cache->first_unfinished : s->call;
   see_off(cache, moe_slots_evict(s, evictions, held_from), evictions, &changes, leaving);
-  for (int64_t u = 0; u < wanted->count; u++) {
-    if (wanted->entries[u] >= 0) continue;
-    int32_t id = (int32_t)wanted->ids[u], slot = moe_slots_admit(s, id, ~wanted->entries[u], uses_of(wanted, u));
+  for (int64_t i = 0; i < misses; i++) {
+    if (s->used + MOE_SLOTS_AHEAD < s->room) moe_slots_prefetch(s, s->queue[s->used + MOE_SLOTS_AHEAD].slot);
+    int32_t u = v.misses[i], id = (int32_t)wanted->ids[u],
+            slot = moe_slots_admit(s, id, ~wanted->entries[u], uses_of(wanted, u));
     amend(&changes, id, slot);
-    moe_shipment_add(arriving, id, wanted->slots[u] = slot);
+    moe_row_transfer_add(arriving, id, wanted->slots[u] = slot);
   }
-  if (wanted->starts) count_call(&cache->stats, wanted, misses, leaving->count);
+  if (wanted->starts) count_call(&cache->stats, wanted, v, leaving->count);
   return apply(cache, &changes) && moe_exchange(cache, leaving, arriving);
 }
 
@@ -177,10 +202,11 @@ static moe_tensor *on_host(moe_tensor *x) {
   return moe_failed() || x->device->backend->is_host ? x : moe_to_device(x, moe_device_named("cpu"));
 }
 
-// `ids` are the look-up's, and like `starts` are on the lane.
+// `ids` are the look-up's, and like `starts` are on the side stream.
 static bool find_slots(moe_cache *cache, moe_lookup *lookup, moe_tensor *ids, moe_tensor *starts) {
   if (moe_failed()) return false;
-  moe_tensor *entries = moe_empty(ids->shape, MOE_INT32, cache->lane), *slots = host_list(moe_count(ids), MOE_INT64);
+  moe_tensor *entries = moe_empty(ids->shape, MOE_INT32, cache->side_stream),
+             *slots = host_list(moe_count(ids), MOE_INT64);
   moe_move_rows(entries, NULL, cache->directory, ids);
   wanted_rows wanted = {moe_count(ids), moe_data(lookup->host_ids), moe_data(on_host(entries)),
                         starts ? moe_data(on_host(starts)) : NULL, moe_data(slots)};
@@ -193,7 +219,7 @@ static bool find_slots(moe_cache *cache, moe_lookup *lookup, moe_tensor *ids, mo
   return true;
 }
 
-// Copies between a device and its lane, whose memory is otherwise ordered for that one alone.
+// Copies between a device and its side stream, whose memory is otherwise ordered for that one alone.
 static moe_tensor *hand_over(moe_tensor *x, moe_device *to) {
   if (moe_failed() || x->device == to) return x;
   moe_wait_for(to, x->device);
@@ -205,7 +231,7 @@ static moe_tensor *hand_over(moe_tensor *x, moe_device *to) {
 moe_lookup *moe_cache_look_up(moe_cache *cache, moe_tensor *ids, moe_fault_kind fault, bool counted) {
   if (!moe_check_not_capturing("a cached look-up")) return NULL;
   if (!moe_hold_planes(cache)) return NULL;
-  ids = ids->device == cache->device ? hand_over(ids, cache->lane) : moe_to_device(ids, cache->lane);
+  ids = ids->device == cache->device ? hand_over(ids, cache->side_stream) : moe_to_device(ids, cache->side_stream);
   moe_lookup *lookup = moe_group_ids(ids, cache->rows, fault, true);
   if (!lookup) return NULL;
   moe_assign(&lookup->host_ids, on_host(lookup->ids));
@@ -227,9 +253,38 @@ static bool is_in_place(const moe_cache *cache, const moe_lookup *lookup) {
 bool moe_cache_revisit(moe_cache *cache, moe_lookup *lookup) {
   if (!moe_check_not_capturing("a cached look-up")) return false;
   if (!moe_hold_planes(cache)) return false;
-  if (!is_in_place(cache, lookup)) return find_slots(cache, lookup, moe_to_device(lookup->host_ids, cache->lane), NULL);
+  if (!is_in_place(cache, lookup))
+    return find_slots(cache, lookup, moe_to_device(lookup->host_ids, cache->side_stream), NULL);
   lookup->epoch = cache->epoch;
   return moe_refresh(cache);
+}
+
+bool moe_cache_revisit_all(moe_cache *cache, moe_lookup *const *lookups, int count) {
+  if (!moe_check_not_capturing("a cached look-up") || !moe_hold_planes(cache)) return false;
+  moe_tensor **ids = moe_temporary((size_t)count, sizeof(moe_tensor *));
+  if (!ids) return false;
+  bool in_place = true;
+  for (int i = 0; i < count; i++) {
+    ids[i] = lookups[i]->host_ids;
+    in_place = in_place && is_in_place(cache, lookups[i]);
+  }
+  if (in_place) {
+    for (int i = 0; i < count; i++) lookups[i]->epoch = cache->epoch;
+    return moe_refresh(cache);
+  }
+  moe_lookup all = {.host_ids = moe_cat(ids, count, 0)};
+  find_slots(cache, &all, moe_to_device(all.host_ids, cache->side_stream), NULL);
+  for (int64_t i = 0, first = 0; i < count && !moe_failed(); first += moe_count(ids[i++])) {
+    moe_tensor *slots = moe_narrow(all.host_slots, 0, first, moe_count(ids[i]));
+    moe_tensor *rows = moe_narrow(all.rows, 0, first, moe_count(ids[i]));
+    if (moe_failed()) break;
+    moe_assign(&lookups[i]->host_slots, slots);
+    moe_assign(&lookups[i]->rows, rows);
+    lookups[i]->epoch = cache->epoch;
+  }
+  moe_release(all.host_slots);
+  moe_release(all.rows);
+  return !moe_failed();
 }
 
 // ---- As a whole

@@ -2,26 +2,26 @@
 #include "embedding/internal.h"
 
 // Bounds the staging memory.
-enum { MOST_ROWS = 1 << 16 };
+enum { MAX_ROWS = 1 << 16 };
 
 void moe_begin_change(moe_cache *cache) {
   for (moe_plane *plane = cache->planes; plane; plane = plane->next) {
-    moe_assign(&plane->storage->recipe, plane);
+    moe_assign(&plane->storage->lazy, plane);
     plane->version = ++plane->storage->version;
   }
 }
 
 // Loads every row that the cache holds, or stores every dirty one.
-static bool ship_all(moe_cache *cache, moe_direction direction) {
+static bool transfer_all(moe_cache *cache, moe_direction direction) {
   const moe_slots *s = &cache->slots;
   for (int64_t next = 0; next < s->used && !moe_failed();) {
     moe_scope scope = moe_scope_open();
-    moe_shipment *shipment = moe_shipment_new(cache, direction, s->used < MOST_ROWS ? s->used : MOST_ROWS);
-    for (; shipment && next < s->used && shipment->count < MOST_ROWS; next++) {
+    moe_row_transfer *transfer = moe_row_transfer_new(cache, direction, s->used < MAX_ROWS ? s->used : MAX_ROWS);
+    for (; transfer && next < s->used && transfer->count < MAX_ROWS; next++) {
       int32_t slot = s->queue[next].slot;
-      if (direction == MOE_ARRIVING || s->slots[slot].dirty) moe_shipment_add(shipment, s->slots[slot].id, slot);
+      if (direction == MOE_ARRIVING || s->slots[slot].dirty) moe_row_transfer_add(transfer, s->slots[slot].id, slot);
     }
-    moe_exchange(cache, direction == MOE_LEAVING ? shipment : NULL, direction == MOE_ARRIVING ? shipment : NULL);
+    moe_exchange(cache, direction == MOE_LEAVING ? transfer : NULL, direction == MOE_ARRIVING ? transfer : NULL);
     moe_settle(cache);
     moe_scope_close(scope);
   }
@@ -32,19 +32,19 @@ bool moe_write_back(moe_cache *cache) {
   if (!moe_hold_planes(cache) || !moe_settle(cache)) return false;
   bool behind = false;
   for (moe_plane *plane = cache->planes; plane; plane = plane->next) behind = behind || moe_is_behind(plane);
-  if (behind && !ship_all(cache, MOE_LEAVING)) return false;
+  if (behind && !transfer_all(cache, MOE_LEAVING)) return false;
   for (int64_t slot = 0; slot < cache->slots.room; slot++) cache->slots.slots[slot].dirty = false;
-  for (moe_plane *plane = cache->planes; plane; plane = plane->next) moe_assign(&plane->storage->recipe, NULL);
+  for (moe_plane *plane = cache->planes; plane; plane = plane->next) moe_assign(&plane->storage->lazy, NULL);
   return true;
 }
 
-bool moe_follow_plane(const moe_recipe *recipe, moe_storage *storage) {
+bool moe_materialize_plane(const moe_lazy_contents *lazy, moe_storage *storage) {
   moe_plane *plane = storage->lender;
-  moe_assign(&storage->recipe, plane);  // The reader has taken it off, and puts it back if this fails.
+  moe_assign(&storage->lazy, plane);  // The reader has taken it off, and puts it back if this fails.
   moe_scope scope = moe_scope_open();
   bool well = moe_write_back(plane->cache);
   moe_scope_close(scope);
-  moe_assign(&storage->recipe, NULL);
+  moe_assign(&storage->lazy, NULL);
   return well;
 }
 
@@ -62,7 +62,7 @@ bool moe_refresh(moe_cache *cache) {
     fit_rows(plane);
     stale = stale || plane->version != plane->storage->version;
   }
-  if (!stale || !moe_write_back(cache) || !ship_all(cache, MOE_ARRIVING)) return !moe_failed();
+  if (!stale || !moe_write_back(cache) || !transfer_all(cache, MOE_ARRIVING)) return !moe_failed();
   for (moe_plane *plane = cache->planes; plane; plane = plane->next) plane->version = plane->storage->version;
   return true;
 }

@@ -1,8 +1,10 @@
 // What the files of this folder share.
 #pragma once
-#include "core/lane.h"
+#include "core/side_stream.h"
+#include "core/slots.h"
 #include "embedding/mapping.h"
-#include "embedding/slots.h"
+#include "moe/embedding.h"
+#include "moe/embedding_collection.h"
 #include "ops/internal.h"
 
 struct moe_lookup {
@@ -22,10 +24,10 @@ struct moe_lookup {
 typedef enum { MOE_ARRIVING, MOE_LEAVING } moe_direction;
 
 // One array of a table: the weights, or a state of an optimizer. Its storage owns it, and it owns the cache, so changed
-// rows last for as long as anything can read them. While there are any it is its storage's recipe, which a read follows
-// and a complete overwrite drops.
+// rows last for as long as anything can read them. While there are any it is its storage's lazy contents, which a read
+// materializes and a complete overwrite drops.
 typedef struct moe_plane {
-  moe_recipe recipe;
+  moe_lazy_contents lazy;
   moe_storage *storage;
   moe_cache *cache;
   struct moe_plane *next;
@@ -35,7 +37,8 @@ typedef struct moe_plane {
   int64_t width;
   uint64_t version;       // The storage's, when `rows` last agreed with it.
   moe_tensor *rows;       // [slots, width], on the device.
-  moe_tensor *staged[2];  // By direction: a shipment's rows, on the lane.
+  moe_tensor *staged[2];  // By direction: a transfer's rows, on the side stream.
+  bool *taken;            // For the states of a stack's tables, by member: whether its rows have been given out.
 } moe_plane;
 
 // Rows on their way between the table and their slots. It is made with all the memory that they will need.
@@ -43,30 +46,37 @@ typedef struct {
   moe_object object;
   int64_t count;
   int64_t *ids, *slots;
-  moe_tensor *lane_ids, *device_slots, *buffer;  // Only for a GPU.
-} moe_shipment;
+  moe_tensor *side_ids, *device_slots, *buffer;  // Only for a GPU.
+} moe_row_transfer;
+
+// A table that a cache serves: the only one, or one of a stack.
+typedef struct {
+  int64_t first;  // Its first row in the planes. Look-ups count from the planes' first row, and gradients from this.
+  // The look-up that its gradient belongs to, if the gradient's list of ids is still `grad_ids`.
+  moe_lookup *grad_lookup;
+  moe_tensor *grad_ids;
+  int64_t grad_padding;
+} moe_member;
 
 struct moe_cache {
   moe_object object;
   moe_device *device;
-  moe_device *lane;  // Finds ids and carries rows while the device computes.
+  moe_device *side_stream;  // Finds ids and carries rows while the device computes.
   int64_t rows, capacity, buffer_rows;
   bool pinned;
   char *folder;  // For the files of further planes, or NULL.
   moe_plane *planes;
+  moe_member *members;  // In the order of their rows.
+  int member_count;
 
-  // int32 [rows], on the lane: an id's slot, or if it has none the complement of its place.
+  // int32 [rows], on the side stream: an id's slot, or if it has none the complement of its place.
   moe_tensor *directory;
   moe_slots slots;  // More than `capacity` are in use only after a call with more distinct ids than that.
   uint64_t epoch;   // Changes when a row leaves its slot. No two caches have the same.
   bool prefetching;
   uint32_t first_unfinished;  // The oldest call whose rows are still wanted, when prefetching.
 
-  moe_shipment *in_flight;  // Has left its slots, and has not reached the table.
-  // The look-up that the table's gradient belongs to, if the gradient's list of ids is still `graded_ids`.
-  moe_lookup *graded;
-  moe_tensor *graded_ids;
-  int64_t graded_padding;
+  moe_row_transfer *in_flight;  // Has left its slots, and has not reached the table.
   moe_cache_stats stats;
 };
 
@@ -78,6 +88,12 @@ static inline int64_t moe_row_bytes(const moe_plane *plane) {
 
 // Groups ids that are on `device`. With `exact` it waits to learn how many are distinct.
 moe_lookup *moe_group_ids(moe_tensor *ids, int64_t limit, moe_fault_kind fault, bool exact);
+
+// The part of a cache's look-up with the ids from `first` to `end` - 1. It has no `members`.
+moe_lookup *moe_lookup_between(const moe_lookup *lookup, int64_t first, int64_t end);
+
+// A look-up's ids less `first`, which is 0 unless they are a cache's.
+moe_tensor *moe_ids_from(const moe_lookup *lookup, int64_t first);
 
 // The matrix that a look-up's `rows` lead into, once they are right: the table, or its cache.
 moe_tensor *moe_rows_for(moe_tensor *table, moe_lookup *lookup);
@@ -92,14 +108,29 @@ moe_tensor *moe_sum_by_id(const moe_lookup *lookup, moe_tensor *rows);
 
 // ---- update.c
 
-void moe_note_graded(moe_cache *cache, moe_lookup *lookup, moe_tensor *ids, int64_t padding);
+void moe_note_gradient(moe_member *member, moe_lookup *lookup, moe_tensor *ids, int64_t padding);
 
 // ---- table.c
 
 moe_plane *moe_plane_of(const moe_tensor *tensor);
 
+// A new array of a cache's table, as a parameter. See moe_mapping_open.
+moe_tensor *moe_plane_new(moe_cache *cache, moe_table_layout layout, const char *path, bool reuse);
+
+// Fills a table with the values that moe_parameter_new would give it, between -bound and bound.
+void moe_draw_rows(moe_tensor *table, float bound, uint64_t key);
+
 // Keeps every plane until the scope closes: any allocation may collect garbage, and with it an old optimizer's planes.
 bool moe_hold_planes(moe_cache *cache);
+
+// ---- stack.c
+
+moe_member *moe_member_of(const moe_tensor *table);  // Of a cached table.
+
+bool moe_check_stacked(const moe_tensor *table, const moe_tensor *stack);
+
+// See moe_table_state_new. It starts as zeros.
+moe_tensor *moe_stacked_state_new(moe_tensor *table, int64_t width);
 
 // ---- cache.c
 
@@ -109,19 +140,22 @@ moe_lookup *moe_cache_look_up(moe_cache *cache, moe_tensor *ids, moe_fault_kind 
 // Brings back any of a look-up's rows that have left, and corrects its slots.
 bool moe_cache_revisit(moe_cache *cache, moe_lookup *lookup);
 
+// The same for look-ups that share no id, whose rows are then all there at once.
+bool moe_cache_revisit_all(moe_cache *cache, moe_lookup *const *lookups, int count);
+
 // ---- transfer.c
 
-moe_shipment *moe_shipment_new(moe_cache *cache, moe_direction direction, int64_t most_rows);
+moe_row_transfer *moe_row_transfer_new(moe_cache *cache, moe_direction direction, int64_t max_rows);
 
-static inline void moe_shipment_add(moe_shipment *shipment, int64_t id, int64_t slot) {
-  shipment->ids[shipment->count] = id;
-  shipment->slots[shipment->count++] = slot;
+static inline void moe_row_transfer_add(moe_row_transfer *transfer, int64_t id, int64_t slot) {
+  transfer->ids[transfer->count] = id;
+  transfer->slots[transfer->count++] = slot;
 }
 
 // Takes rows out of their slots, and then puts others in. Either may be NULL. It allocates nothing.
-bool moe_exchange(moe_cache *cache, moe_shipment *leaving, moe_shipment *arriving);
+bool moe_exchange(moe_cache *cache, moe_row_transfer *leaving, moe_row_transfer *arriving);
 
-// Completes the shipment in flight.
+// Completes the transfer in flight.
 bool moe_settle(moe_cache *cache);
 
 // ---- coherence.c
@@ -129,8 +163,8 @@ bool moe_settle(moe_cache *cache);
 // Call before changing rows in the cache, and then mark their slots dirty.
 void moe_begin_change(moe_cache *cache);
 
-// A plane's recipe.
-bool moe_follow_plane(const moe_recipe *recipe, moe_storage *storage);
+// Materializes a plane's lazy contents: writes its changed rows back.
+bool moe_materialize_plane(const moe_lazy_contents *lazy, moe_storage *storage);
 
 bool moe_write_back(moe_cache *cache);
 
@@ -138,4 +172,4 @@ bool moe_write_back(moe_cache *cache);
 bool moe_refresh(moe_cache *cache);
 
 // Whether a plane's memory lacks changes that its rows in the cache have.
-static inline bool moe_is_behind(const moe_plane *plane) { return plane->storage->recipe == &plane->recipe; }
+static inline bool moe_is_behind(const moe_plane *plane) { return plane->storage->lazy == &plane->lazy; }

@@ -42,8 +42,52 @@ moe_lookup *moe_group_ids(moe_tensor *ids, int64_t limit, moe_fault_kind fault, 
   return moe_failed() ? NULL : lookup;
 }
 
+static int64_t count_below(const moe_tensor *rising, int64_t id) {
+  const int64_t *ids = moe_data(rising);
+  int64_t low = 0, high = moe_count(rising);
+  while (low < high) {
+    int64_t middle = (low + high) / 2;
+    if (ids[middle] < id)
+      low = middle + 1;
+    else
+      high = middle;
+  }
+  return low;
+}
+
+moe_lookup *moe_lookup_between(const moe_lookup *lookup, int64_t first, int64_t end) {
+  moe_lookup *part = moe_object_new(sizeof *part, destroy_lookup);
+  if (!part) return NULL;
+  int64_t start = count_below(lookup->host_ids, first), count = count_below(lookup->host_ids, end) - start;
+  *part = (moe_lookup){
+      .object = part->object,
+      .shape = lookup->shape,
+      .limit = lookup->limit,
+      .ids = moe_retain(moe_narrow(lookup->ids, 0, start, count)),
+      .starts = moe_retain(moe_narrow(lookup->starts, 0, start, count + 1)),
+      .order = moe_retain(lookup->order),
+      .rows = moe_retain(moe_narrow(lookup->rows, 0, start, count)),
+      .host_ids = moe_retain(moe_narrow(lookup->host_ids, 0, start, count)),
+      .host_slots = moe_retain(moe_narrow(lookup->host_slots, 0, start, count)),
+      .call = lookup->call,
+      .epoch = lookup->epoch,
+  };
+  return moe_failed() ? NULL : part;
+}
+
+moe_tensor *moe_ids_from(const moe_lookup *lookup, int64_t first) {
+  if (first == 0) return lookup->ids;
+  moe_tensor *ids = moe_empty_like(lookup->host_ids);
+  if (!ids) return NULL;
+  const int64_t *from = moe_data(lookup->host_ids);
+  int64_t *to = moe_data(ids);
+  for (int64_t u = 0, count = moe_count(ids); u < count; u++) to[u] = from[u] - first;
+  return moe_to_device(ids, lookup->ids->device);
+}
+
 static bool check_table(const moe_tensor *table) {
   return moe_check_float(table, "the table") &&
+         MOE_CHECK(!table->is_stacked, "the table shares the cache of a collection, and only that can look it up") &&
          MOE_CHECK(table->shape.ndim == 2 && moe_count(table) > 0 && table->shape.size[0] <= MOE_MAX_TABLE_ROWS,
                    "the table must be a matrix of 1 to %d rows that is not empty, not of shape %s", MOE_MAX_TABLE_ROWS,
                    moe_shape_text(table->shape));

@@ -6,7 +6,7 @@
 
 static inline uint64_t moe_hash_more(uint64_t hash, uint64_t value) { return (hash ^ value) * 0x100000001b3u; }
 
-// Equal texts of different kinds hash apart.
+// `kind` seeds the hash, so that the same text gets different ids in different roles.
 static inline uint64_t moe_hash_start(uint64_t kind) { return moe_hash_more(0xcbf29ce484222325u, kind); }
 
 // ASCII letters count as lower case.

@@ -5,14 +5,15 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <zlib.h>
 
+#include "io/blocks.h"
+#include "io/encoding.h"
+#include "io/unpack.h"
 #include "io/utf8.h"
 #include "moe/status.h"
 #include "moe/text.h"
 
-// A byte of Windows-1252, or two of UTF-16, take at most three in UTF-8.
-enum { CHUNK = 1 << 16, MOST_GROWTH = 3 };
+enum { CHUNK = 1 << 16, MAX_NAME_BYTES = 64 };
 
 typedef struct {
   char *bytes;
@@ -21,43 +22,56 @@ typedef struct {
 
 struct moe_lines {
   moe_object object;
-  gzFile file;  // NULL once it has been read, since the object may wait long to be collected.
-  size_t longest_line;
+  moe_unpacker *file;  // NULL once it has been read, since the object may wait long to be collected.
+  size_t max_line_bytes;
   bool started, ended;
-  const char *wide_encoding;
-  iconv_t from_wide, from_windows;  // NULL until needed.
+  char encoding[MAX_NAME_BYTES];  // Empty while none is given and all has been ASCII.
+  iconv_t converter;              // NULL for ASCII and UTF-8.
+  bool refuses_utf8;              // Set if Windows-1252 is only assumed, since it would garble a line of UTF-8.
+  bool is_invalid;                // Whether `text` stops before bytes that are not in the encoding.
   char raw[CHUNK];
-  size_t raw_length;  // What is left of a character that the last chunk cut.
-  buffer text;        // Its first `taken` bytes have been handed out.
+  size_t raw_length;  // Bytes that have been read and not yet converted.
+  buffer text;        // In UTF-8. Its first `taken` bytes have been returned.
   size_t taken;
-  bool after_return;  // Whether the last line ended with one, so that a newline now belongs to it.
-  buffer converted, whole;
+  bool after_return;  // Whether the last line ended with a carriage return, so that a newline now belongs to it.
+  bool inside_line;   // Whether only a part of the latest line has been returned.
+  buffer whole;
   int64_t number;
   char path[];
 };
 
 static void close_file(moe_lines *lines) {
-  if (lines->file) gzclose(lines->file);
+  moe_unpacker_close(lines->file);
   lines->file = NULL;
 }
 
 static void destroy_lines(void *object) {
   moe_lines *lines = object;
   close_file(lines);
-  if (lines->from_wide) iconv_close(lines->from_wide);
-  if (lines->from_windows) iconv_close(lines->from_windows);
+  if (lines->converter) iconv_close(lines->converter);
   free(lines->text.bytes);
-  free(lines->converted.bytes);
   free(lines->whole.bytes);
 }
 
-moe_lines *moe_lines_open(const char *path) {
+static void set_encoding(moe_lines *lines, const char *encoding) {
+  if (!encoding) return;
+  snprintf(lines->encoding, sizeof lines->encoding, "%s", encoding);
+  if (strcmp(encoding, "UTF-8") == 0) return;
+  iconv_t opened = iconv_open("UTF-8", encoding);
+  if ((intptr_t)opened != -1) lines->converter = opened;
+  if (!lines->converter || !*encoding)
+    moe_fail(MOE_INVALID, "this system has no encoding '%s'; `iconv -l` lists those that it has", lines->encoding);
+}
+
+moe_lines *moe_lines_open(const char *path) { return moe_lines_open_as(path, NULL); }
+
+moe_lines *moe_lines_open_as(const char *path, const char *encoding) {
   moe_lines *lines = moe_object_new(sizeof *lines + strlen(path) + 1, destroy_lines);
   if (!lines) return NULL;
   memcpy(lines->path, path, strlen(path) + 1);
-  lines->longest_line = MOE_MAX_LINE_BYTES;
-  lines->file = gzopen(path, "rbe");
-  if (!lines->file) moe_fail(MOE_FILE_ERROR, "%s: %s", path, strerror(errno));
+  lines->max_line_bytes = MOE_MAX_LINE_BYTES;
+  lines->file = moe_unpacker_open(path);
+  set_encoding(lines, encoding);
   return moe_failed() ? NULL : lines;
 }
 
@@ -77,74 +91,69 @@ static bool reserve(buffer *b, size_t more) {
   return true;
 }
 
-static bool open_converter(iconv_t *converter, const char *encoding) {
-  iconv_t opened = iconv_open("UTF-8", encoding);
-  if ((intptr_t)opened == -1) return moe_fail(MOE_FILE_ERROR, "this system cannot read %s", encoding);
-  *converter = opened;
-  return true;
+static void convert(moe_lines *lines, char **from, size_t *length) {
+  enum { SPARE_BYTES = 64 };
+  buffer *text = &lines->text;
+  int error = E2BIG;
+  while (error == E2BIG && reserve(text, 2 * (length ? *length : 0) + SPARE_BYTES)) {
+    char *out = text->bytes + text->length;
+    size_t room = text->room - text->length - 1;
+    error = iconv(lines->converter, from, length, &out, &room) == (size_t)-1 ? errno : 0;
+    text->length = (size_t)(out - text->bytes);
+  }
+  if (error == EILSEQ) lines->is_invalid = true;
 }
 
-// Appends to `to`, and leaves in `*length` the bytes of a character that is cut off at the end.
-static bool convert(iconv_t converter, char *from, size_t *length, buffer *to) {
-  if (!reserve(to, MOST_GROWTH * *length)) return false;
-  char *out = to->bytes + to->length;
-  size_t room = to->room - to->length;
-  bool well = iconv(converter, &from, length, &out, &room) != (size_t)-1 || errno == EINVAL;
-  to->length = (size_t)(out - to->bytes);
-  return well;
+// Settles the encoding of a file for which none was given, once `raw` shows it. Returns how many bytes can be taken.
+static size_t choose_encoding(moe_lines *lines) {
+  size_t ascii = 0;
+  while (ascii < lines->raw_length && (unsigned char)lines->raw[ascii] < 0x80) ascii++;
+  if (ascii == lines->raw_length || ascii > CHUNK / 2) return ascii;  // The next chunk makes a better sample.
+  set_encoding(lines, moe_narrow_encoding(lines->raw, lines->raw_length, lines->path));
+  lines->refuses_utf8 = lines->converter != NULL;
+  return lines->raw_length;
 }
 
-// Without a byte order mark, these show by the zeros in the first character.
-static const char *wide_encoding_of(const unsigned char *head, size_t length) {
-  if (length < 2) return NULL;
-  if ((head[0] == 0xff && head[1] == 0xfe) || (head[0] && !head[1]))
-    return length >= 4 && !head[2] && !head[3] ? "UTF-32LE" : "UTF-16LE";
-  if ((head[0] == 0xfe && head[1] == 0xff) || (!head[0] && head[1])) return "UTF-16BE";
-  return length >= 4 && !head[0] && !head[1] && head[3] ? "UTF-32BE" : NULL;
-}
-
-static void detect_encoding(moe_lines *lines) {
-  lines->started = true;
-  lines->wide_encoding = wide_encoding_of((const unsigned char *)lines->raw, lines->raw_length);
-  if (lines->wide_encoding) open_converter(&lines->from_wide, lines->wide_encoding);
+// Appends the first bytes of `raw` to `text`. A character that is cut off at the end stays in `raw`.
+static void take_raw(moe_lines *lines, size_t length) {
+  char *rest = lines->raw;
+  if (lines->converter) {
+    size_t usable = lines->refuses_utf8 ? moe_find_utf8_line(lines->raw, length) : length;
+    lines->is_invalid = usable < length;
+    convert(lines, &rest, &usable);
+    if (lines->ended) convert(lines, NULL, NULL);  // Some encodings hold a character back for a combining mark.
+    if (lines->ended && usable > 0) lines->is_invalid = true;
+  } else if (reserve(&lines->text, length)) {
+    memcpy(lines->text.bytes + lines->text.length, rest, length);
+    lines->text.length += length;
+    rest += length;
+  }
+  lines->raw_length -= (size_t)(rest - lines->raw);
+  memmove(lines->raw, rest, lines->raw_length);
 }
 
 static bool read_chunk(moe_lines *lines) {
-  int got = gzread(lines->file, lines->raw + lines->raw_length, (unsigned)(CHUNK - lines->raw_length)), code = Z_OK;
-  if (got <= 0) gzerror(lines->file, &code);
-  if (code != Z_OK)
-    return moe_fail(MOE_FILE_ERROR, "%s", code == Z_ERRNO ? strerror(errno) : "the gzip data is damaged or cut short");
+  size_t got = moe_unpack(lines->file, lines->raw + lines->raw_length, CHUNK - lines->raw_length);
+  if (moe_failed()) return false;
   lines->ended = got == 0;
   if (lines->ended) close_file(lines);
-  size_t length = lines->raw_length += (size_t)got;
-  if (!lines->started) detect_encoding(lines);
-  if (moe_failed() || !reserve(&lines->text, length)) return false;
-  if (!lines->from_wide) {
-    memcpy(lines->text.bytes + lines->text.length, lines->raw, length);
-    lines->text.length += length;
-    lines->raw_length = 0;
-    return true;
-  }
-  if (!convert(lines->from_wide, lines->raw, &lines->raw_length, &lines->text) || (lines->ended && length))
-    return moe_fail(MOE_FILE_ERROR, "the %.6s text is damaged or cut short, here or further on", lines->wide_encoding);
-  memmove(lines->raw, lines->raw + length - lines->raw_length, lines->raw_length);
-  return true;
+  lines->raw_length += got;
+  // No text in UTF-8 starts with one of these signatures, so it holds even if UTF-8 was given.
+  if (!lines->started && !lines->converter) set_encoding(lines, moe_wide_encoding(lines->raw, lines->raw_length));
+  size_t length = *lines->encoding ? lines->raw_length : choose_encoding(lines);
+  lines->started = true;
+  if (!moe_failed()) take_raw(lines, length);
+  return !moe_failed();
 }
 
-// Byte order marks also turn up inside a file that was joined from several.
-static const char *as_utf8(moe_lines *lines, char *line, size_t *length) {
-  for (; *length >= 3 && memcmp(line, "\xef\xbb\xbf", 3) == 0; line += 3) *length -= 3;
-  if (moe_is_utf8(line, *length)) return line;
-  lines->converted.length = 0;
-  if (!lines->from_windows && !open_converter(&lines->from_windows, "WINDOWS-1252")) return NULL;
-  if (!convert(lines->from_windows, line, length, &lines->converted))
-    moe_fail(MOE_FILE_ERROR, "the text is neither UTF-8, UTF-16 nor Windows-1252; save it as UTF-8");
-  *length = lines->converted.length;
-  return moe_failed() ? NULL : lines->converted.bytes;
+static bool fail_encoding(const moe_lines *lines) {
+  if (lines->refuses_utf8)
+    return moe_fail(MOE_FILE_ERROR, "the text is neither UTF-8 nor Windows-1252 throughout; " MOE_ENCODING_ADVICE);
+  return moe_fail(MOE_FILE_ERROR, "the %s text is damaged or cut short; " MOE_ENCODING_ADVICE, lines->encoding);
 }
 
-// Reads on until the text that is not yet taken holds a whole line, and returns its length.
-static size_t find_line(moe_lines *lines) {
+// Reads on until the text that is not yet taken holds a whole line, or over `enough` of one, and returns that length.
+static size_t find_line(moe_lines *lines, size_t enough) {
   buffer *text = &lines->text;
   for (size_t length = 0;;) {
     if (lines->after_return && lines->taken < text->length) {
@@ -155,9 +164,12 @@ static size_t find_line(moe_lines *lines) {
       text->bytes[text->length] = 0;
       length += strcspn(text->bytes + lines->taken + length, "\r\n");
     }
-    if (length > lines->longest_line)
-      return moe_fail(MOE_FILE_ERROR, "the line is over %zu MiB", lines->longest_line >> 20);
-    if (lines->taken + length < text->length || lines->ended) return length;
+    if (length > enough) return length;
+    if (length > lines->max_line_bytes)
+      return moe_fail(MOE_FILE_ERROR, "the line is over %zu MiB", lines->max_line_bytes >> 20);
+    if (lines->taken + length < text->length) return length;
+    if (lines->is_invalid) return fail_encoding(lines);
+    if (lines->ended) return length;
     if (text->bytes && lines->taken) memmove(text->bytes, text->bytes + lines->taken, length);
     text->length = length;
     lines->taken = 0;
@@ -165,39 +177,70 @@ static size_t find_line(moe_lines *lines) {
   }
 }
 
-const char *moe_next_line(moe_lines *lines, size_t *length) {
+// The rest of a line, or as many whole characters of it as fit `max_bytes`.
+static const char *next_part(moe_lines *lines, size_t max_bytes, size_t *length) {
   if (moe_failed()) return NULL;
-  *length = find_line(lines);
+  *length = find_line(lines, max_bytes);
   if (!moe_failed() && lines->taken == lines->text.length) return NULL;
-  lines->number++;
+  bool starts_line = !lines->inside_line;
+  lines->number += starts_line;
   const char *line = NULL;
   if (!moe_failed()) {
     char *start = lines->text.bytes + lines->taken;
-    bool has_ending = lines->taken + *length < lines->text.length;
+    lines->inside_line = *length > max_bytes;
+    if (lines->inside_line)
+      for (*length = max_bytes; *length + 3 > max_bytes && (start[*length] & 0xc0) == 0x80;) --*length;
+    bool has_ending = !lines->inside_line && lines->taken + *length < lines->text.length;
     if (has_ending && !start[*length]) moe_fail(MOE_FILE_ERROR, "the line holds a zero byte, so this is no text file");
     lines->after_return = start[*length] == '\r';
     lines->taken += *length + has_ending;
-    line = moe_failed() ? NULL : as_utf8(lines, start, length);
+    if (moe_utf8_prefix(start, *length) < *length) fail_encoding(lines);
+    // Byte order marks also turn up inside a file that was joined from several.
+    for (; starts_line && *length >= 3 && memcmp(start, "\xef\xbb\xbf", 3) == 0; start += 3) *length -= 3;
+    line = moe_failed() ? NULL : start;
   }
   if (moe_failed()) moe_blame_line(lines);
   return line;
 }
 
+const char *moe_next_line(moe_lines *lines, size_t *length) { return next_part(lines, SIZE_MAX, length); }
+
+moe_text_block moe_next_block(moe_lines *lines, size_t bytes) {
+  if (!MOE_CHECK(bytes >= 4 && bytes <= MOE_MAX_LINE_BYTES, "a block has from 4 bytes to 16 MiB"))
+    return (moe_text_block){0};
+  int64_t first_line = lines->number + !lines->inside_line;
+  buffer *whole = &lines->whole;
+  whole->length = 0;
+  size_t length = 0;
+  for (const char *part;
+       whole->length < bytes && (part = next_part(lines, bytes, &length)) && reserve(whole, length + 1);) {
+    memcpy(whole->bytes + whole->length, part, length);
+    whole->length += length;
+    if (!lines->inside_line) whole->bytes[whole->length++] = '\n';
+  }
+  if (moe_failed() || whole->length == 0) return (moe_text_block){0};
+  return (moe_text_block){whole->bytes, whole->length, first_line, lines->file ? moe_unpacker_offset(lines->file) : -1};
+}
+
 const char *moe_read_text(const char *path, size_t most_bytes, size_t *length) {
-  moe_lines *lines = moe_lines_open(path);
+  return moe_read_text_as(path, NULL, most_bytes, length);
+}
+
+const char *moe_read_text_as(const char *path, const char *encoding, size_t max_bytes, size_t *length) {
+  moe_lines *lines = moe_lines_open_as(path, encoding);
   if (!lines) return NULL;
   struct stat info;
-  bool fits = stat(path, &info) != 0 || (size_t)info.st_size <= most_bytes;
+  bool fits = stat(path, &info) != 0 || (size_t)info.st_size <= max_bytes;
   buffer *whole = &lines->whole;
-  lines->longest_line = most_bytes;
+  lines->max_line_bytes = max_bytes;
   for (const char *line; fits && (line = moe_next_line(lines, length));) {
-    fits = whole->length + *length <= most_bytes;
+    fits = whole->length + *length <= max_bytes;
     if (!fits || !reserve(whole, *length + 1)) break;
     memcpy(whole->bytes + whole->length, line, *length);
     whole->length += *length;
     whole->bytes[whole->length++] = '\n';
   }
-  if (!fits) moe_fail(MOE_FILE_ERROR, "%s is larger than the limit of %zu MiB", path, most_bytes >> 20);
+  if (!fits) moe_fail(MOE_FILE_ERROR, "%s is larger than the limit of %zu MiB", path, max_bytes >> 20);
   *length = moe_failed() ? 0 : whole->length;
   return moe_failed() ? NULL : whole->length ? whole->bytes : "";
 }

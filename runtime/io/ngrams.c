@@ -4,7 +4,7 @@
 #include "ops/internal.h"
 
 enum { WORDS, CHARACTERS };
-enum { LONGEST_RUN = 16 };
+enum { MAX_RUN = 16 };
 
 typedef struct {
   moe_ngram_settings settings;
@@ -27,7 +27,7 @@ static bool letter_at(const char *at, const char *end) {
   return byte >= 0x80 ? !space_at(at, end) : (byte >= '0' && byte <= '9') || (lower >= 'a' && lower <= 'z');
 }
 
-// A word has a character at -1 and at `length` too, which marks its ends.
+// Positions -1 and `length` stand for the marks at a word's two ends, like fastText's < and >.
 static int64_t next_character(const char *word, int64_t length, int64_t at) {
   for (at++; at > 0 && at < length && ((unsigned char)word[at] & 0xc0) == 0x80;) at++;
   return at;
@@ -47,7 +47,7 @@ static void collect_characters(collector *c, const char *word, int64_t length) {
 }
 
 static void collect_text(collector *c, const char *at, const char *end) {
-  uint64_t runs[LONGEST_RUN];  // runs[n] is the hash of the last n + 1 words.
+  uint64_t runs[MAX_RUN];  // runs[n] is the hash of the last n + 1 words.
   int seen = 0;
   while (at < end) {
     if (space_at(at, end)) {
@@ -67,8 +67,8 @@ static void collect_text(collector *c, const char *at, const char *end) {
 
 static bool check_settings(moe_ngram_settings s) {
   return MOE_CHECK(s.buckets >= 1, "there must be at least one bucket") &&
-         MOE_CHECK(s.words >= 0 && s.words <= LONGEST_RUN && s.most_characters <= LONGEST_RUN,
-                   "an n-gram has at most %d words or characters", LONGEST_RUN) &&
+         MOE_CHECK(s.words >= 0 && s.words <= MAX_RUN && s.most_characters <= MAX_RUN,
+                   "an n-gram has at most %d words or characters", MAX_RUN) &&
          MOE_CHECK(s.least_characters >= 0 && s.least_characters <= s.most_characters,
                    "the least number of characters, %d, is above the most, %d", s.least_characters, s.most_characters);
 }

@@ -1,17 +1,19 @@
 #pragma once
 #include <stdbool.h>
 #include <stddef.h>
+#include <utf8proc.h>
 
-// The second byte's range rules out surrogates, spellings that are longer than needed, and all past U+10FFFF.
-static inline bool moe_is_utf8(const char *text, size_t length) {
-  for (const unsigned char *at = (const unsigned char *)text, *end = at + length; at < end;) {
-    unsigned lead = *at++;
-    if (lead < 0x80) continue;
-    if (lead < 0xc2 || lead > 0xf4) return false;
-    unsigned least = lead == 0xe0 ? 0xa0 : lead == 0xf0 ? 0x90 : 0x80;
-    unsigned most = lead == 0xed ? 0x9f : lead == 0xf4 ? 0x8f : 0xbf;
-    for (int more = lead < 0xe0 ? 1 : lead < 0xf0 ? 2 : 3; more > 0; more--, at++, least = 0x80, most = 0xbf)
-      if (at == end || *at < least || *at > most) return false;
-  }
-  return true;
+// The bytes of the character that a text starts with, or 0 if it is not valid UTF-8. The text is not empty.
+static inline size_t moe_character_size(const char *text, size_t length) {
+  if ((unsigned char)*text < 0x80) return 1;
+  utf8proc_int32_t point;
+  utf8proc_ssize_t size = utf8proc_iterate((const utf8proc_uint8_t *)text, (utf8proc_ssize_t)length, &point);
+  return size > 0 ? (size_t)size : 0;
+}
+
+// How many bytes at the start of a text are valid UTF-8.
+static inline size_t moe_utf8_prefix(const char *text, size_t length) {
+  size_t at = 0;
+  for (size_t size; at < length && (size = moe_character_size(text + at, length - at));) at += size;
+  return at;
 }

@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "ops/internal.h"
+#include "ops/snapshot.h"
 
 static moe_operand operand_of(const moe_tensor *tensor, moe_shape shape, moe_dtype number_dtype) {
   moe_operand operand = {.data = moe_data(tensor), .dtype = tensor->storage ? tensor->dtype : number_dtype};
@@ -30,16 +31,24 @@ static void merge_dimensions(moe_map_args *args, moe_shape shape) {
   for (int i = 0; i <= args->inputs; i++) operands[i]->strides[0] = operands[i]->data != NULL;
 }
 
+void moe_inherit_unreduced(moe_tensor *out, moe_tensor *const *inputs, int count) {
+  if (moe_failed()) return;
+  bool is_unreduced = out->storage->is_unreduced && !moe_fills_storage(out);
+  for (int i = 0; i < count; i++) is_unreduced |= inputs[i]->storage && inputs[i]->storage->is_unreduced;
+  out->storage->is_unreduced = is_unreduced;
+}
+
 moe_tensor *moe_map(moe_map_op op, moe_tensor *out, moe_tensor *const *inputs, int count) {
   if (moe_failed() || !out) return NULL;
   if (moe_count(out) == 0) return out;
-  // A number passes for the type of the operand beside it. A copy converts anyway.
-  moe_dtype shared = op == MOE_MAP_COPY ? inputs[0]->dtype : out->dtype;
+  // A number passes for the type of the operand beside it. Copied to integers it keeps its own, and so all its digits.
+  moe_dtype shared = op == MOE_MAP_COPY && !moe_dtype_is_float(out->dtype) ? inputs[0]->dtype : out->dtype;
   for (int i = 0; i < count && i < 2; i++)
     if (inputs[i]->storage) shared = inputs[i]->dtype;
   moe_map_args args = {.op = op, .inputs = count, .out = operand_of(out, out->shape, shared)};
   for (int i = 0; i < count; i++) args.in[i] = operand_of(inputs[i], out->shape, shared);
   merge_dimensions(&args, out->shape);
+  moe_inherit_unreduced(out, inputs, count);
   return MOE_LAUNCH(out->device, map, args) ? out : NULL;
 }
 
@@ -56,8 +65,7 @@ moe_tensor *moe_plain(moe_tensor *x, moe_dtype dtype) {
 moe_tensor *moe_packed(moe_tensor *x) { return x ? moe_plain(x, x->dtype) : NULL; }
 
 bool moe_check_fits(double value, moe_dtype dtype) {
-  double end = dtype == MOE_BOOL ? 2 : dtype == MOE_UINT8 ? 0x1p8 : dtype == MOE_INT32 ? 0x1p31 : 0x1p63;
-  double start = dtype <= MOE_UINT8 ? 0 : -end;
+  double end = ldexp(1, moe_traits(dtype)->digits), start = moe_traits(dtype)->is_signed ? -end : 0;
   return MOE_CHECK(moe_dtype_is_float(dtype) || (value >= start && value < end && value == floor(value)),
                    "%s cannot hold %.15g", moe_dtype_name(dtype), value);
 }
@@ -117,10 +125,13 @@ moe_tensor *moe_to_device(moe_tensor *x, moe_device *device) {
   return recorded_copy(moe_to_device(staged, device), x);
 }
 
-static bool check_writable(const moe_tensor *to, const moe_tensor *from) {
+static bool prepare_to_write(const moe_tensor *to, const moe_tensor *from) {
   moe_shape joint;
   if (!MOE_CHECK(!moe_grad_enabled() || !(to->requires_grad || from->requires_grad),
                  "a change in place has no gradient; use the form without '_', or no_grad") ||
+      !MOE_CHECK(!(to->storage->is_replicated && from->storage && from->storage->is_unreduced),
+                 "the parameter would change by this rank's own gradient, and its replicas would drift apart; call "
+                 "moe.parallel.reduce_gradients before reading the gradients, or use an optimizer") ||
       !moe_broadcast_shapes(to->shape, from->shape, &joint) ||
       !MOE_CHECK(moe_same_shape(joint, to->shape), "shape %s does not fit into %s", moe_shape_text(from->shape),
                  moe_shape_text(to->shape)))
@@ -129,7 +140,7 @@ static bool check_writable(const moe_tensor *to, const moe_tensor *from) {
     if (!MOE_CHECK(to->strides[d] > 0 || to->shape.size[d] == 1,
                    "the elements of an expanded tensor share memory; clone it first"))
       return false;
-  return true;
+  return moe_prepare_write(to->storage);
 }
 
 static moe_tensor *apart_from(const moe_tensor *to, moe_tensor *from) {
@@ -142,18 +153,19 @@ static moe_tensor *changed(moe_tensor *tensor) {
 }
 
 moe_tensor *moe_copy(moe_tensor *to, moe_tensor *from) {
-  if (!check_writable(to, from) || (!from->storage && !check_number(from, to->dtype))) return NULL;
+  if (!prepare_to_write(to, from) || (!from->storage && !check_number(from, to->dtype))) return NULL;
   from = apart_from(to, moe_to_device(from, to->device));
   moe_data(from);
-  if (!moe_failed() && moe_fills_storage(to)) moe_assign(&to->storage->recipe, NULL);
+  if (!moe_failed() && moe_fills_storage(to)) moe_assign(&to->storage->lazy, NULL);
   return changed(moe_map(MOE_MAP_COPY, to, &from, 1));
 }
 
 moe_tensor *moe_update(moe_map_op op, moe_tensor *to, moe_tensor *from) {
-  if (!check_writable(to, from) || !moe_check_same_device(MOE_LIST(to, from)) ||
+  if (!prepare_to_write(to, from) || !moe_check_same_device(MOE_LIST(to, from)) ||
       !MOE_CHECK(moe_dtype_is_float(to->dtype) || !(moe_dtype_is_float(from->dtype) || op == MOE_MAP_DIV),
                  "the result is a float, which a tensor of %s cannot hold", moe_dtype_name(to->dtype)))
     return NULL;
-  if (from->storage && from->dtype > to->dtype) return moe_copy(to, moe_binary(op, to, from));  // Round only once.
+  if (from->storage && moe_promote_types(from->dtype, to->dtype) != to->dtype)
+    return moe_copy(to, moe_binary(op, to, from));  // Round only once.
   return changed(moe_map(op, to, MOE_LIST(to, apart_from(to, moe_to_dtype(from, to->dtype)))));
 }

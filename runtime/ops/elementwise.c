@@ -53,8 +53,8 @@ static moe_tensor *by_base(terms t) {
     double b = t.b->real;
     return moe_mul(moe_mul(t.grad, t.b), b == 2 ? t.a : power(t.a, number(b == 0 ? 0 : b - 1)));
   }
-  moe_tensor *slope = moe_mul(t.b, power(t.a, moe_sub(t.b, number(1))));
-  return moe_mul(t.grad, moe_where(equal(t.b, number(0)), number(0), slope));
+  moe_tensor *factor = moe_mul(t.b, power(t.a, moe_sub(t.b, number(1))));
+  return moe_mul(t.grad, moe_where(equal(t.b, number(0)), number(0), factor));
 }
 
 static moe_tensor *by_exponent(terms t) {
@@ -139,14 +139,12 @@ moe_tensor *moe_unary(moe_map_op op, moe_tensor *x) {
   return record_map(op, moe_map(op, moe_empty_like(x), &x, 1), &x, 1);
 }
 
-// bool, integer or float.
-static int category(moe_dtype dtype) { return (dtype > MOE_BOOL) + moe_dtype_is_float(dtype); }
-
-// As in PyTorch, a number or a scalar tensor widens the result only to another category.
+// As in PyTorch, a number or a scalar tensor widens the result only to another kind.
 static moe_dtype promote(const moe_tensor *a, const moe_tensor *b) {
   int weight_a = (a->storage != NULL) + (a->shape.ndim > 0), weight_b = (b->storage != NULL) + (b->shape.ndim > 0);
-  if (category(a->dtype) == category(b->dtype) && weight_a != weight_b) return (weight_a > weight_b ? a : b)->dtype;
-  return a->dtype > b->dtype ? a->dtype : b->dtype;
+  if (moe_traits(a->dtype)->kind == moe_traits(b->dtype)->kind && weight_a != weight_b)
+    return (weight_a > weight_b ? a : b)->dtype;
+  return moe_promote_types(a->dtype, b->dtype);
 }
 
 moe_tensor *moe_binary(moe_map_op op, moe_tensor *a, moe_tensor *b) {

@@ -1,5 +1,7 @@
 // Reading and writing by index. All of it rests on two kernels, gather and scatter, and each is the other's backward.
 #include "ops/internal.h"
+#include "ops/quantized.h"
+#include "ops/snapshot.h"
 
 // `ids` has either the shape of `picked`, or one id for each of its slices along `dim`.
 static moe_index_args index_args(moe_tensor *table, int dim, moe_tensor *ids, moe_tensor *picked,
@@ -107,7 +109,10 @@ moe_tensor *moe_embedding(moe_tensor *ids, moe_tensor *table, bool sparse) {
                  moe_shape_text(table->shape)) ||
       !moe_check_integer(ids, "the ids") || !moe_check_same_device(MOE_LIST(ids, table)))
     return NULL;
-  table->takes_rows |= sparse;
+  if (moe_encoding_of(table) != MOE_UNQUANTIZED)
+    return moe_view(moe_take_quantized_rows(table, moe_plain(flat(ids), MOE_INT64)),
+                    extended(ids, moe_last_size(table)));
+  moe_grad_state_of(table)->gets_sparse_grad |= sparse;
   moe_tensor *rows = take(table, 0, flat(ids), MOE_FAULT_EMBEDDING, sparse ? rows_backward : moe_gather_backward);
   return moe_view(rows, extended(ids, moe_last_size(table)));
 }
@@ -134,8 +139,7 @@ static void scatter_backward(moe_node *node, moe_tensor *grad) {
 static moe_tensor *scatter(moe_tensor *x, scattering s, moe_tensor *ids, moe_tensor *source) {
   if (moe_failed() || !moe_check_dtype(source, x->dtype, "the source") || !moe_check_same_device(MOE_LIST(x, source)))
     return NULL;
-  moe_dtype wide = x->dtype == MOE_BFLOAT16 ? MOE_FLOAT32 : x->dtype <= MOE_UINT8 ? MOE_INT32 : x->dtype;
-  moe_tensor *out = moe_copy_as(x, s.add ? wide : x->dtype);
+  moe_tensor *out = moe_copy_as(x, s.add ? moe_traits(x->dtype)->sum_type : x->dtype);
   put(out, s.dim, ids, source, s.add, MOE_FAULT_SCATTER);
   out = moe_plain(out, x->dtype);
   moe_node *node = moe_record("scatter", scatter_backward, out, MOE_LIST(x, source));
@@ -157,6 +161,17 @@ moe_tensor *moe_index_add(moe_tensor *x, int dim, moe_tensor *index, moe_tensor 
       !moe_check_shape_is(source, moe_shape_with(x->shape, dim, moe_count(index)), "the source"))
     return NULL;
   return scatter(x, (scattering){dim, true}, index, source);
+}
+
+moe_tensor *moe_index_copy(moe_tensor *to, int dim, moe_tensor *index, moe_tensor *source) {
+  bool fits = check_index(to, dim, index) && check_list(index) && moe_check_dtype(source, to->dtype, "the source") &&
+              moe_check_shape_is(source, moe_shape_with(to->shape, dim, moe_count(index)), "the source") &&
+              moe_check_same_device(MOE_LIST(to, source)) &&
+              MOE_CHECK(moe_is_contiguous(to) && to->storage != source->storage && to->storage != index->storage,
+                        "the destination must be contiguous, and share no memory with the index or the source") &&
+              MOE_CHECK(!moe_grad_enabled() || !(to->requires_grad || source->requires_grad),
+                        "a change in place has no gradient; use no_grad");
+  return fits && moe_prepare_write(to->storage) && put(to, dim, index, source, false, MOE_FAULT_SCATTER) ? to : NULL;
 }
 
 static moe_tensor *ones_like(const moe_tensor *ids) {
@@ -191,3 +206,9 @@ moe_tensor *moe_nonzero(moe_tensor *x) {
   }
   return moe_failed() ? NULL : out;
 }
+
+static moe_tensor *call_count_ids(const moe_argument *a) { return moe_count_ids(a[0].tensor, a[1].integer); }
+MOE_REGISTER(count_ids, MOE_ARG_TENSOR, MOE_ARG_INTEGER)
+
+static moe_tensor *call_embedding(const moe_argument *a) { return moe_embedding(a[0].tensor, a[1].tensor, a[2].flag); }
+MOE_REGISTER(embedding, MOE_ARG_TENSOR, MOE_ARG_WEIGHT, MOE_ARG_FLAG)

@@ -1,9 +1,10 @@
 // What the operations share. Nothing here records a gradient unless it says so.
 #pragma once
-#include "core/tensor.h"
+#include "autograd/grad_state.h"
 #include "moe/autograd.h"
 #include "moe/graph.h"
 #include "moe/ops.h"
+#include "moe/registry.h"
 
 // MOE_LAUNCH, unless `tensor` is empty: the kernel might still walk its 2^40 rows of nothing.
 #define MOE_LAUNCH_OVER(tensor, kernel, args) \
@@ -34,20 +35,22 @@ bool moe_add_rows(moe_tensor *table, int dim, moe_tensor *ids, moe_tensor *rows,
 // Replaces a leaf's gradient with one that shares its memory with nothing else. `ids` is NULL for a dense one.
 void moe_hold_grad(moe_tensor *leaf, moe_tensor *grad, moe_tensor *ids);
 
+// Marks a result as unreduced if one of its operands is (see moe_storage).
+void moe_inherit_unreduced(moe_tensor *out, moe_tensor *const *inputs, int count);
+
 // Undoes the reduction of a gradient between ranks, so that this rank's own may be added to it.
 void moe_make_grad_local(moe_tensor *leaf);
 
 // The backward function of whatever picks elements by index. The node saves the indices and remembers the dimension.
 void moe_gather_backward(moe_node *node, moe_tensor *grad);
 
-// moe_linear, recorded, for an `x` of any float type: it is converted to the weight's for each pass, and saved as it
-// is.
-moe_tensor *moe_linear_converting(moe_tensor *x, moe_tensor *weight, moe_tensor *bias);
+// moe_linear, recorded, where a float32 weight may also meet a bfloat16 `x`. The result has the weight's type.
+moe_tensor *moe_linear_mixed(moe_tensor *x, moe_tensor *weight, moe_tensor *bias);
 
-// Describes [batch, heads, positions, width] to a kernel, copying only if the last stride is not 1.
+// Describes [batch, heads, positions, head_dim] to a kernel, copying only if the last stride is not 1.
 moe_heads moe_heads_of(moe_tensor *x);
 
-// Such a tensor, stored as [batch, positions, heads, width], so that joining the heads afterwards copies nothing.
+// Such a tensor, stored as [batch, positions, heads, head_dim], so that joining the heads afterwards copies nothing.
 moe_tensor *moe_empty_heads(const moe_tensor *like);
 
 // Checks a rate, and draws a key for it. NULL, without a failure, for a rate of 0.

@@ -22,7 +22,7 @@ moe_tensor *moe_cat(moe_tensor *const *parts, int count, int dim) {
         !moe_check_shape(MOE_SHAPE(total)))
       return NULL;
     total += layout[i + 1] = parts[i]->shape.size[dim];
-    if (parts[i]->dtype > dtype) dtype = parts[i]->dtype;
+    dtype = moe_promote_types(dtype, parts[i]->dtype);
   }
   layout[0] = dim;
   moe_tensor *out = moe_empty(moe_shape_with(shape, dim, total), dtype, parts[0]->device);

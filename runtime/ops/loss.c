@@ -41,7 +41,8 @@ moe_tensor *moe_cross_entropy(moe_tensor *logits, moe_tensor *labels, float smoo
       !moe_check_same_device(MOE_LIST(logits, labels)))
     return NULL;
   loss_settings settings = {smoothing, ignored};
-  moe_tensor *losses = moe_empty(labels->shape, MOE_FLOAT32, logits->device), *logsumexp = moe_empty_like(losses);
+  moe_tensor *losses = moe_empty(labels->shape, MOE_FLOAT32, logits->device),
+             *logsumexp = moe_empty(MOE_SHAPE(moe_count(labels), 2), MOE_FLOAT32, logits->device);
   moe_cross_entropy_args args = loss_args(logits, labels, logsumexp, settings);
   args.losses = moe_data(losses);
   if (!MOE_LAUNCH(logits->device, cross_entropy, args)) return NULL;
@@ -50,3 +51,8 @@ moe_tensor *moe_cross_entropy(moe_tensor *logits, moe_tensor *labels, float smoo
   moe_remember(node, &settings, sizeof settings);
   return losses;
 }
+
+static moe_tensor *call_cross_entropy(const moe_argument *a) {
+  return moe_cross_entropy(a[0].tensor, a[1].tensor, (float)a[2].number, a[3].integer);
+}
+MOE_REGISTER(cross_entropy, MOE_ARG_TENSOR, MOE_ARG_TENSOR, MOE_ARG_NUMBER, MOE_ARG_INTEGER)

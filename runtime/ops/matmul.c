@@ -1,5 +1,6 @@
-// Dense products.
+// Dense matmuls.
 #include "ops/internal.h"
+#include "ops/quantized.h"
 
 // Describes [rows, columns] or [batch, rows, columns] to the kernel, copying only if neither stride is 1.
 static moe_matrix matrix_of(moe_tensor *x) {
@@ -18,7 +19,7 @@ static moe_tensor *flipped(moe_tensor *x) {
   return moe_failed() ? NULL : moe_transpose(moe_detach(x), x->shape.ndim - 2, x->shape.ndim - 1);
 }
 
-// out (+)= a b + bias, for two matrices or two equal batches of them.
+// out (+)= a b + bias, for two matrices or two equal batches of them. The types of two matrices may be mixed.
 static moe_tensor *multiply_into(moe_tensor *out, bool accumulate, moe_tensor *a, moe_tensor *b, moe_tensor *bias) {
   if (moe_failed()) return NULL;
   moe_gemm_args args = {
@@ -34,7 +35,11 @@ static moe_tensor *multiply_into(moe_tensor *out, bool accumulate, moe_tensor *a
       .out = moe_data(out),
       .accumulate = accumulate,
   };
-  return MOE_LAUNCH(out->device, gemm, args) ? out : NULL;
+  if (a->dtype == b->dtype && (out->dtype == a->dtype || out->dtype == MOE_FLOAT32))
+    return MOE_LAUNCH(out->device, gemm, args) ? out : NULL;
+  moe_mixed_gemm_args mixed = {.gemm = args, .a_dtype = a->dtype, .b_dtype = b->dtype};
+  mixed.gemm.dtype = MOE_FLOAT32;
+  return MOE_LAUNCH(out->device, mixed_gemm, mixed) ? out : NULL;
 }
 
 static moe_tensor *multiply(moe_tensor *a, moe_tensor *b, moe_dtype dtype) {
@@ -45,11 +50,18 @@ static moe_tensor *multiply(moe_tensor *a, moe_tensor *b, moe_dtype dtype) {
 
 // ---- linear
 
+static moe_tensor *input_gradient(moe_tensor *grad, moe_tensor *weight, moe_dtype dtype) {
+  if (moe_encoding_of(weight) == MOE_UNQUANTIZED) return multiply(grad, weight, dtype);
+  moe_tensor *out = moe_empty(MOE_SHAPE(grad->shape.size[0], moe_last_size(weight)), weight->dtype, grad->device);
+  return moe_multiply_quantized(out, grad, weight, NULL, true);
+}
+
 static void linear_backward(moe_node *node, moe_tensor *grad) {
   moe_tensor *rows = moe_as_rows(moe_packed(grad)), *x = moe_saved(node, 0), *weight = moe_saved(node, 1);
-  if (moe_wants(node, 0)) moe_send(node, 0, moe_view(multiply(rows, weight, grad->dtype), moe_input_shape(node, 0)));
+  const moe_dtype *x_dtype = moe_remembered(node);
+  if (moe_wants(node, 0)) moe_send(node, 0, moe_view(input_gradient(rows, weight, *x_dtype), moe_input_shape(node, 0)));
   if (moe_wants(node, 1)) {
-    moe_tensor *so_far = moe_grad_so_far(node, 1), *inputs = moe_as_rows(moe_to_dtype(x, grad->dtype));
+    moe_tensor *so_far = moe_grad_so_far(node, 1), *inputs = moe_as_rows(x);
     if (so_far)
       multiply_into(so_far, true, flipped(rows), inputs, NULL);
     else
@@ -58,7 +70,7 @@ static void linear_backward(moe_node *node, moe_tensor *grad) {
   moe_send(node, 2, rows);
 }
 
-moe_tensor *moe_linear_converting(moe_tensor *x, moe_tensor *weight, moe_tensor *bias) {
+moe_tensor *moe_linear_mixed(moe_tensor *x, moe_tensor *weight, moe_tensor *bias) {
   if (!moe_check_float(x, "the input") || !moe_check_float(weight, "the weight") ||
       !MOE_CHECK(weight->shape.ndim == 2, "the weight must have shape [out, in], not %s",
                  moe_shape_text(weight->shape)) ||
@@ -70,9 +82,11 @@ moe_tensor *moe_linear_converting(moe_tensor *x, moe_tensor *weight, moe_tensor 
     return NULL;
   moe_tensor *out =
       moe_empty(moe_shape_with(x->shape, x->shape.ndim - 1, weight->shape.size[0]), weight->dtype, x->device);
-  out = multiply_into(out, false, moe_to_dtype(moe_as_rows(x), weight->dtype), flipped(weight), bias);
-  moe_save(moe_record("linear", linear_backward, out, MOE_LIST(x, weight, bias)),
-           MOE_LIST(weight->requires_grad ? x : NULL, x->requires_grad ? weight : NULL));
+  out = moe_encoding_of(weight) == MOE_UNQUANTIZED ? multiply_into(out, false, moe_as_rows(x), flipped(weight), bias)
+                                                   : moe_multiply_quantized(out, x, weight, bias, false);
+  moe_node *node = moe_record("linear", linear_backward, out, MOE_LIST(x, weight, bias));
+  moe_save(node, MOE_LIST(weight->requires_grad ? x : NULL, x->requires_grad ? weight : NULL));
+  moe_remember(node, &x->dtype, sizeof x->dtype);
   return out;
 }
 
@@ -82,12 +96,12 @@ static bool check_same_type(const moe_tensor *a, const moe_tensor *b) {
 }
 
 moe_tensor *moe_linear(moe_tensor *x, moe_tensor *weight, moe_tensor *bias) {
-  return check_same_type(x, weight) ? moe_linear_converting(x, weight, bias) : NULL;
+  return check_same_type(x, weight) ? moe_linear_mixed(x, weight, bias) : NULL;
 }
 
 // ---- matmul
 
-static void product_backward(moe_node *node, moe_tensor *grad) {
+static void matmul_backward(moe_node *node, moe_tensor *grad) {
   moe_tensor *a = moe_saved(node, 0), *b = moe_saved(node, 1);
   if (moe_wants(node, 0)) moe_send(node, 0, multiply(grad, flipped(b), grad->dtype));
   if (moe_wants(node, 1)) moe_send(node, 1, multiply(flipped(a), grad, MOE_FLOAT32));
@@ -96,7 +110,8 @@ static void product_backward(moe_node *node, moe_tensor *grad) {
 static moe_tensor *product(moe_tensor *a, moe_tensor *b) {
   if (moe_failed()) return NULL;
   moe_tensor *out = multiply(a, b, a->dtype);
-  moe_save(moe_record("matmul", product_backward, out, MOE_LIST(a, b)),
+  moe_inherit_unreduced(out, MOE_LIST(a, b));
+  moe_save(moe_record("matmul", matmul_backward, out, MOE_LIST(a, b)),
            MOE_LIST(b->requires_grad ? a : NULL, a->requires_grad ? b : NULL));
   return out;
 }

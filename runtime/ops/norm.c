@@ -56,3 +56,13 @@ moe_tensor *moe_layer_norm(moe_tensor *x, moe_tensor *gain, moe_tensor *bias, fl
 }
 
 moe_tensor *moe_rms_norm(moe_tensor *x, moe_tensor *gain, float eps) { return norm(x, gain, NULL, eps, false); }
+
+static moe_tensor *call_layer_norm(const moe_argument *a) {
+  return moe_layer_norm(a[0].tensor, a[1].tensor, a[2].tensor, (float)a[3].number);
+}
+MOE_REGISTER(layer_norm, MOE_ARG_TENSOR, MOE_ARG_OPTIONAL_TENSOR, MOE_ARG_OPTIONAL_TENSOR, MOE_ARG_NUMBER)
+
+static moe_tensor *call_rms_norm(const moe_argument *a) {
+  return moe_rms_norm(a[0].tensor, a[1].tensor, (float)a[2].number);
+}
+MOE_REGISTER(rms_norm, MOE_ARG_TENSOR, MOE_ARG_OPTIONAL_TENSOR, MOE_ARG_NUMBER)

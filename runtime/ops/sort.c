@@ -18,7 +18,7 @@ moe_selection moe_extreme(moe_tensor *x, int dim, bool largest) {
       !MOE_CHECK(x->shape.size[dim] > 0, "there is no element to choose: the dimension is empty"))
     return (moe_selection){0};
   moe_selection chosen = empty_selection(x, dim, 1);
-  moe_extreme_args args = {
+  moe_min_max_args args = {
       .axis = moe_axis_of(x->shape, dim),
       .dtype = x->dtype,
       .largest = largest,
@@ -26,7 +26,7 @@ moe_selection moe_extreme(moe_tensor *x, int dim, bool largest) {
       .values = moe_data(chosen.values),
       .indices = moe_data(chosen.indices),
   };
-  return MOE_LAUNCH_OVER(x, extreme, args) ? recorded(largest ? "max" : "min", chosen, x, dim) : (moe_selection){0};
+  return MOE_LAUNCH_OVER(x, min_max, args) ? recorded(largest ? "max" : "min", chosen, x, dim) : (moe_selection){0};
 }
 
 moe_selection moe_topk(moe_tensor *x, int64_t k, int dim, bool largest) {

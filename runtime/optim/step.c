@@ -16,8 +16,10 @@ static moe_tensor *sum_squares(const moe_update_item *items, int64_t count, moe_
   return MOE_LAUNCH(device, sum_squares, args) ? sum : NULL;
 }
 
-// Of the replicas of a parameter, the first one speaks for all.
-static bool counts_here(const moe_tensor *leaf) { return moe_replicas(leaf) && moe_replicas(leaf)->rank == 0; }
+// Of the replicas that hold a whole gradient, the first one speaks for all.
+static bool counts_here(const moe_tensor *leaf) {
+  return moe_grad_bounds(leaf) || (moe_replicas(leaf) && moe_replicas(leaf)->rank == 0);
+}
 
 static moe_tensor *over_all_ranks(moe_tensor *sum) {
   moe_group *world = moe_world();
@@ -25,7 +27,7 @@ static moe_tensor *over_all_ranks(moe_tensor *sum) {
 }
 
 // A fault is known only on its device. A trial decision there turns it into a NaN, which then stops every rank.
-static moe_tensor *spoiled_by_fault(moe_tensor *sum) {
+static moe_tensor *poisoned_by_fault(moe_tensor *sum) {
   if (moe_failed() || sum->device->backend->is_host || moe_world()->size == 1) return sum;
   moe_tensor *scale = moe_empty_like(sum);
   int64_t *counters = moe_data(moe_zeros(MOE_SHAPE(2), MOE_INT64, sum->device));
@@ -55,7 +57,9 @@ static bool check_state(moe_tensor *state, moe_shape shape, moe_dtype dtype, con
                    "the optimizer's state no longer matches its parameters; move a model before making its optimizer");
 }
 
-static bool check_member(moe_optimized m, const moe_parameter_group *group, const moe_device *device) {
+static_assert(MOE_FLOAT_DTYPES == 2, "the kernels round a master copy to bfloat16");
+
+static bool check_parameter(moe_optimized m, const moe_parameter_group *group, const moe_device *device) {
   moe_shape shape = m.parameter->shape;
   moe_update_rule rule = group->settings.rule;
   return MOE_CHECK(!group->rowwise || (shape.ndim == 2 && m.second), "only a matrix with its sums can be row-wise") &&
@@ -73,8 +77,8 @@ static moe_update_item update_item(moe_update_target target) {
   item.width = target.rows ? moe_last_size(m.parameter) : 1;
   item.master = moe_data(m.master ? m.master : m.parameter);
   item.rounded = m.master ? moe_data(m.parameter) : NULL;
-  item.first = moe_data(m.first);
-  item.second = moe_data(m.second);
+  item.exp_avg = moe_data(m.first);
+  item.exp_avg_sq = moe_data(m.second);
   return item;
 }
 
@@ -98,11 +102,21 @@ static item_list list_items(moe_step_request request) {
     if (!check_state(group->lr, MOE_SCALAR_SHAPE, MOE_FLOAT32, request.step->device)) break;
     list.starts[g + 1] = list.starts[g];
     for (const moe_optimized *m = group->members; m < group->members + group->count; m++) {
-      if (!m->parameter->grad || !check_member(*m, group, request.step->device)) continue;
-      int64_t i = list.starts[g + 1]++;
-      list.targets[i] = moe_begin_update(*m);
-      list.items[i] = update_item(list.targets[i]);
-      if (counts_here(m->parameter)) list.counted[list.counted_count++] = list.items[i];
+      if (m->parameter->grad_state) m->parameter->grad_state->assigned_scale = 0;
+      if (m->parameter->grad && group->is_updated_by_caller) {
+        if (counts_here(m->parameter)) list.counted[list.counted_count++] = gradient_item(m->parameter);
+        continue;
+      }
+      if (!m->parameter->grad) continue;
+      moe_optimized own = *m;
+      if (m->bounds) own.parameter = moe_own_shard((moe_sharded_leaf){m->parameter, m->bounds});
+      if (moe_failed() || !check_parameter(own, group, request.step->device)) continue;
+      if (!m->bounds || moe_count(own.parameter) > 0) {
+        int64_t i = list.starts[g + 1]++;
+        list.targets[i] = moe_begin_update(own);
+        list.items[i] = update_item(list.targets[i]);
+      }
+      if (counts_here(m->parameter)) list.counted[list.counted_count++] = gradient_item(m->parameter);
     }
   }
   return list;
@@ -110,12 +124,17 @@ static item_list list_items(moe_step_request request) {
 
 // Returns the new sums of the items that are row-wise.
 static moe_tensor **divide_rowwise(moe_step_request request, item_list list, moe_tensor *scale) {
-  moe_tensor **sums = moe_temporary((size_t)list.starts[request.group_count], sizeof(moe_tensor *));
+  int64_t count = list.starts[request.group_count];
+  moe_tensor **sums = moe_temporary((size_t)count, sizeof(moe_tensor *));
   for (int g = 0; sums && g < request.group_count; g++)
+    for (int64_t i = list.starts[g]; request.groups[g].rowwise && i < list.starts[g + 1]; i++)
+      sums[i] = moe_rowwise_squares(list.targets[i]);
+  moe_join_rowwise_squares(list.targets, sums, count);
+  for (int g = 0; sums && g < request.group_count && !moe_failed(); g++)
     for (int64_t i = list.starts[g]; request.groups[g].rowwise && i < list.starts[g + 1]; i++) {
-      sums[i] = moe_rowwise_sums(list.targets[i], scale);
+      sums[i] = moe_rowwise_sums(list.targets[i], sums[i], scale);
       list.items[i].grad = moe_data(moe_rowwise_gradient(list.targets[i], sums[i], request.groups[g].settings.eps));
-      list.items[i].second = NULL;
+      list.items[i].exp_avg_sq = NULL;
     }
   return sums;
 }
@@ -161,12 +180,13 @@ moe_step_result moe_optimizer_step(moe_step_request request) {
   moe_check_fault(device);
   check_state(request.step, MOE_SCALAR_SHAPE, MOE_INT64, device);
   check_state(request.skipped, MOE_SCALAR_SHAPE, MOE_INT64, device);
+  moe_gather_stacked_rows(request.groups, request.group_count);
   item_list list = list_items(request);
   if (moe_failed()) return (moe_step_result){0};
 
   moe_tensor *norm = moe_empty(MOE_SCALAR_SHAPE, MOE_FLOAT32, device), *scale = moe_empty_like(norm);
   moe_begin_step_args decision = {
-      .sum_squares = moe_data(over_all_ranks(spoiled_by_fault(sum_squares(list.counted, list.counted_count, device)))),
+      .sum_squares = moe_data(over_all_ranks(poisoned_by_fault(sum_squares(list.counted, list.counted_count, device)))),
       .max_norm = request.max_norm,
       .fault = request.tolerate_nonfinite ? MOE_FAULT_NONE : MOE_FAULT_GRADIENT,
       .norm = moe_data(norm),

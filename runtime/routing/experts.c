@@ -1,8 +1,9 @@
 // Stacked experts. All their arithmetic is one kernel each way; this file lays the weights out for it.
 #include <string.h>
 
-#include "moe/routing.h"
-#include "ops/internal.h"
+#include "autograd/node.h"
+#include "routing/expert_cache.h"
+#include "routing/saved_plan.h"
 
 // The tensors of one call: the experts' own, then the other inputs, then what backward needs besides.
 enum {
@@ -12,18 +13,13 @@ enum {
   PREACTIVATION = INPUTS,
   HIDDEN_KEY,
   OUTPUT_KEY,
-  OFFSETS,
-  ROW_OF_ROUTE,
-  ROUTE_OF_ROW,
-  TOKEN_OF_ROUTE,
-  TOKEN_OFFSETS,
-  TOKEN_ROUTES,
-  SAVED,
+  PLAN,
+  SAVED = PLAN + MOE_PLAN_TENSORS,
 };
 
 typedef struct {
   moe_experts_settings settings;
-  int64_t max_rows, capacity;
+  moe_plan_sizes plan;
 } call;
 
 static bool check_tensors(moe_tensor *const t[MOE_EXPERT_TENSORS], moe_experts_settings settings) {
@@ -34,12 +30,19 @@ static bool check_tensors(moe_tensor *const t[MOE_EXPERT_TENSORS], moe_experts_s
       !MOE_CHECK(down->shape.ndim == 3 && moe_count(down) > 0,
                  "w_down must have shape [experts, d_model, d_ff], not %s", moe_shape_text(down->shape)))
     return false;
+  moe_clamping clamping = settings.clamping;
+  if (!MOE_CHECK(clamping.limit == 0 || (clamping.limit > 0 && clamping.alpha > 0 && t[MOE_W_GATE] && !settings.halves),
+                 "clamping needs a gate matrix, and a limit and an alpha above 0"))
+    return false;
   int64_t experts = down->shape.size[0], d_model = down->shape.size[1], d_ff = down->shape.size[2];
   int activated = t[MOE_W_GATE] ? MOE_W_GATE : MOE_W_UP;
   for (int i = 0; i < MOE_EXPERT_TENSORS; i += 2) {
     int64_t out = i == MOE_W_DOWN ? d_model : i == activated && settings.halves ? 2 * d_ff : d_ff;
     moe_check_shape_is(t[i], MOE_SHAPE(experts, out, i == MOE_W_DOWN ? d_ff : d_model), names[i]);
     moe_check_shape_is(t[i + 1], MOE_SHAPE(experts, out), names[i + 1]);
+    (void)MOE_CHECK(!t[i] || (moe_encoding_of(t[i]) == moe_encoding_of(down) &&
+                              moe_expert_cache_of(t[i]) == moe_expert_cache_of(down)),
+                    "%s and w_down must be quantized and cached alike", names[i]);
   }
   for (int i = 0; i < MOE_EXPERT_TENSORS; i++) moe_check_dtype(t[i], down->dtype, names[i]);
   return moe_check_same_device(t, MOE_EXPERT_TENSORS);
@@ -57,89 +60,121 @@ moe_experts *moe_experts_new(moe_tensor *const tensors[MOE_EXPERT_TENSORS], moe_
   return experts;
 }
 
-// Each expert's rows from `first` on, of a contiguous matrix and its bias. Either may be NULL.
-static moe_projection projection(moe_tensor *const pair[2], int64_t first) {
-  void *data[2] = {0};
-  int64_t strides[2] = {0};
-  for (int i = 0; i < 2 && !moe_failed(); i++) {
-    if (!pair[i]) continue;
-    moe_axis axis = moe_axis_of(pair[i]->shape, 1);
-    data[i] = (char *)moe_data(pair[i]) + (size_t)(first * axis.inner) * moe_dtype_size(pair[i]->dtype);
-    strides[i] = axis.size * axis.inner;
-  }
-  return (moe_projection){data[0], data[1], strides[0], strides[1]};
-}
-
-// Splits the weights, or their gradients, into the kernel's factors. Returns how many there are.
-static int factors_of(moe_tensor *const t[MOE_EXPERT_TENSORS], bool gated, bool halves, int64_t d_ff,
-                      moe_projection *up) {
+// Splits the weights, or their gradients, into the kernel's up projections. Returns how many there are.
+static int up_projections(moe_tensor *const t[MOE_EXPERT_TENSORS], bool gated, bool fused_gate_up, int64_t d_ff,
+                          moe_projection *up) {
   moe_tensor *const *activated = t + (gated ? MOE_W_GATE : MOE_W_UP);
   int count = 0;
-  if (halves) up[count++] = projection(activated, d_ff);
-  up[count++] = projection(activated, 0);
-  if (gated) up[count++] = projection(t + MOE_W_UP, 0);
+  if (fused_gate_up) up[count++] = moe_projection_of(activated, d_ff);
+  up[count++] = moe_projection_of(activated, 0);
+  if (gated) up[count++] = moe_projection_of(t + MOE_W_UP, 0);
   return count;
 }
 
 static moe_experts_args experts_args(moe_tensor *const t[SAVED], call c) {
   if (moe_failed()) return (moe_experts_args){0};
-  moe_tensor *packed[INPUTS];
-  for (int i = 0; i < INPUTS; i++) packed[i] = moe_plain(t[i], i == WEIGHTS ? MOE_FLOAT32 : t[X]->dtype);
+  moe_tensor *packed[X + 1];
+  for (int i = 0; i <= X; i++) packed[i] = moe_packed(t[i]);
   moe_experts_args args = {
-      .routes =
-          {
-              .tokens = moe_leading_count(t[X]->shape),
-              .experts = t[MOE_W_DOWN]->shape.size[0],
-              .routes = moe_count(t[WEIGHTS]),
-              .top_k = t[TOKEN_OF_ROUTE] ? 0 : moe_last_size(t[WEIGHTS]),
-              .max_rows = c.max_rows,
-              .capacity = c.capacity,
-              .offsets = moe_data(t[OFFSETS]),
-              .row_of_route = moe_data(t[ROW_OF_ROUTE]),
-              .route_of_row = moe_data(t[ROUTE_OF_ROW]),
-              .token_of_route = moe_data(t[TOKEN_OF_ROUTE]),
-              .token_offsets = moe_data(t[TOKEN_OFFSETS]),
-              .token_routes = moe_data(t[TOKEN_ROUTES]),
-              .weights = moe_data(packed[WEIGHTS]),
-          },
+      .routes = moe_routes_of(c.plan, t + PLAN, t[WEIGHTS]),
       .d_model = moe_last_size(t[X]),
       .d_ff = moe_last_size(t[MOE_W_DOWN]),
       .dtype = t[X]->dtype,
+      .weight_format = {moe_encoding_of(t[MOE_W_DOWN]), t[MOE_W_DOWN]->dtype},
       .activation = c.settings.activation,
-      .down = projection(packed + MOE_W_DOWN, 0),
+      .clamping = c.settings.clamping,
+      .down = moe_projection_of(packed + MOE_W_DOWN, 0),
       .hidden_dropout = moe_mask_of(t[HIDDEN_KEY], c.settings.hidden_dropout),
       .output_dropout = moe_mask_of(t[OUTPUT_KEY], c.settings.output_dropout),
       .x = moe_data(packed[X]),
       .preactivation = moe_data(t[PREACTIVATION]),
   };
-  args.factors = factors_of(packed, t[MOE_W_GATE], c.settings.halves, args.d_ff, args.up);
+  args.projections = up_projections(packed, t[MOE_W_GATE], c.settings.halves, args.d_ff, args.up);
   return args;
 }
 
-static void experts_backward(moe_node *node, moe_tensor *grad) {
-  call c = *(const call *)moe_remembered(node);
-  moe_tensor *t[SAVED], *grads[INPUTS] = {0};
-  for (int i = 0; i < SAVED; i++) t[i] = moe_saved(node, i);
-
-  // When every weight has a gradient already, the kernel adds to it, and no second copy is made.
-  bool accumulate = true;
-  for (int i = 0; i < MOE_EXPERT_TENSORS; i++)
-    if (moe_wants(node, i) && !(grads[i] = moe_grad_so_far(node, i))) accumulate = false;
-  int first_new = accumulate ? MOE_EXPERT_TENSORS : 0;
-  for (int i = first_new; i < INPUTS; i++)
-    if (moe_wants(node, i)) grads[i] = moe_empty(t[i]->shape, i == X ? grad->dtype : MOE_FLOAT32, grad->device);
-
+// Makes the gradients that are not NULL in `grads`.
+static bool launch_backward(moe_tensor *const t[SAVED], call c, moe_tensor *grad, moe_tensor *const grads[INPUTS],
+                            bool accumulate) {
   moe_experts_backward_args args = {
       .forward = experts_args(t, c),
       .grad_y = moe_data(moe_packed(grad)),
       .grad_x = moe_data(grads[X]),
       .grad_weights = moe_data(grads[WEIGHTS]),
-      .grad_down = projection(grads + MOE_W_DOWN, 0),
+      .grad_down = moe_projection_of(grads + MOE_W_DOWN, 0),
       .accumulate = accumulate,
   };
-  factors_of(grads, t[MOE_W_GATE], c.settings.halves, args.forward.d_ff, args.grad_up);
-  if (!MOE_LAUNCH(grad->device, experts_backward, args)) return;
-  for (int i = first_new; i < INPUTS; i++) moe_send(node, i, grads[i]);
+  up_projections(grads, t[MOE_W_GATE], c.settings.halves, args.forward.d_ff, args.grad_up);
+  moe_expert_walk walk;
+  moe_begin_walk(&walk, t[MOE_W_DOWN], t[PLAN + MOE_PLAN_OFFSETS]);
+  (void)MOE_LAUNCH(grad->device, experts_backward, args);
+  return moe_end_walk(&walk);
+}
+
+// What a call's backward leaves for the node that makes the gradient of w_down.
+typedef struct {
+  moe_object object;
+  call call;
+  moe_tensor *saved[SAVED], *grad;
+} deferral;
+
+static void clear_deferral(void *object) {
+  deferral *later = object;
+  for (int i = 0; i < SAVED; i++) moe_assign(&later->saved[i], NULL);
+  moe_assign(&later->grad, NULL);
+}
+
+static void deferred_backward(moe_node *node, moe_tensor *unused) {
+  deferral *later = moe_kept(node);
+  if (moe_wants(node, 0)) {
+    moe_tensor *sum = moe_grad_so_far(node, 0), *grads[INPUTS] = {0};
+    grads[MOE_W_DOWN] = sum ? sum : moe_empty(moe_input_shape(node, 0), MOE_FLOAT32, later->grad->device);
+    if (launch_backward(later->saved, later->call, later->grad, grads, sum != NULL) && !sum)
+      moe_send(node, 0, grads[MOE_W_DOWN]);
+  }
+  clear_deferral(later);
+}
+
+moe_tensor *moe_experts_defer(const moe_experts *experts) {
+  if (moe_failed()) return NULL;
+  moe_tensor *down = experts->tensors[MOE_W_DOWN], *mark = moe_empty(MOE_SHAPE(0), MOE_FLOAT32, down->device);
+  moe_node *node = moe_record("experts", deferred_backward, mark, &down, 1);
+  if (node) moe_keep(node, moe_object_new(sizeof(deferral), clear_deferral));
+  return node && !moe_failed() ? mark : NULL;
+}
+
+static deferral *deferral_of(moe_tensor *mark) {
+  deferral *later = mark->node && mark->node->backward == deferred_backward ? moe_kept(mark->node) : NULL;
+  return MOE_CHECK(later, "the mark must come from moe_experts_defer, and its tape must not have run") ? later : NULL;
+}
+
+static void experts_backward(moe_node *node, moe_tensor *grad) {
+  call c = *(const call *)moe_remembered(node);
+  deferral *later = moe_kept(node);
+  moe_tensor *t[SAVED], *grads[INPUTS] = {0};
+  bool makes[INPUTS];
+  for (int i = 0; i < SAVED; i++) t[i] = moe_saved(node, i);
+  for (int i = 0; i < INPUTS; i++) makes[i] = moe_wants(node, i) && !(later && i == MOE_W_DOWN);
+
+  // When every weight has a gradient already, the kernel adds to it, and no second copy is made.
+  bool accumulate = true;
+  for (int i = 0; i < MOE_EXPERT_TENSORS; i++)
+    if (makes[i] && !(grads[i] = moe_grad_so_far(node, i))) accumulate = false;
+  int first_new = accumulate ? MOE_EXPERT_TENSORS : 0;
+  for (int i = first_new; i < INPUTS; i++)
+    if (makes[i]) grads[i] = moe_empty(t[i]->shape, i == X ? grad->dtype : MOE_FLOAT32, grad->device);
+
+  grad = moe_packed(grad);
+  if (moe_failed() || !launch_backward(t, c, grad, grads, accumulate)) return;
+  for (int i = first_new; i < INPUTS; i++)
+    if (makes[i]) moe_send(node, i, grads[i]);
+  if (!later ||
+      !MOE_CHECK(!node->inputs[MOE_W_DOWN].node->results[0].grad, "a deferred gradient's mark serves one call"))
+    return;
+  for (int i = 0; i < SAVED; i++) moe_assign(&later->saved[i], t[i]);
+  moe_assign(&later->grad, grad);
+  later->call = c;
+  moe_send(node, MOE_W_DOWN, moe_empty(MOE_SHAPE(0), MOE_FLOAT32, grad->device));
 }
 
 static bool check_call(const moe_experts *experts, moe_tensor *x, const moe_plan *plan) {
@@ -161,18 +196,8 @@ moe_tensor *moe_experts_apply(const moe_experts *experts, moe_tensor *x, const m
       !moe_check_shape_is(how.output_key, MOE_SCALAR_SHAPE, "a key") ||
       !moe_check_same_device(MOE_LIST(x, how.output_key)))
     return NULL;
-  call c = {experts->settings, plan->max_rows, plan->max_rows};
-  if (plan->capacity != MOE_DROPLESS && plan->capacity < c.capacity) c.capacity = plan->capacity;
-  moe_tensor *t[SAVED] = {
-      [X] = x,
-      [WEIGHTS] = plan->weights,
-      [OFFSETS] = plan->offsets,
-      [ROW_OF_ROUTE] = plan->row_of_route,
-      [ROUTE_OF_ROW] = plan->route_of_row,
-      [TOKEN_OF_ROUTE] = plan->token_of_route,
-      [TOKEN_OFFSETS] = plan->token_offsets,
-      [TOKEN_ROUTES] = plan->token_routes,
-  };
+  moe_tensor *t[SAVED] = {[X] = x, [WEIGHTS] = plan->weights};
+  call c = {experts->settings, moe_unpack_plan(plan, t + PLAN)};
   memcpy(t, experts->tensors, sizeof experts->tensors);
   t[HIDDEN_KEY] = moe_dropout_key(how.training ? c.settings.hidden_dropout : 0, x->device);
   t[OUTPUT_KEY] = moe_dropout_key(how.training ? c.settings.output_dropout : 0, x->device);
@@ -180,20 +205,28 @@ moe_tensor *moe_experts_apply(const moe_experts *experts, moe_tensor *x, const m
   if (how.without_b_down) t[MOE_B_DOWN] = NULL;
 
   moe_tensor *y = moe_empty_like(x);
-  moe_node *node = moe_record("experts", experts_backward, y, t, INPUTS);
-  int factors = 1 + c.settings.halves + (t[MOE_W_GATE] != NULL);
+  moe_tensor *inputs[INPUTS];
+  memcpy(inputs, t, sizeof inputs);
+  if (how.deferred) inputs[MOE_W_DOWN] = how.deferred;
+  moe_node *node = moe_record("experts", experts_backward, y, inputs, INPUTS);
+  if (node && how.deferred) moe_keep(node, deferral_of(how.deferred));
+  int projections = 1 + c.settings.halves + (t[MOE_W_GATE] != NULL);
   if (node)
-    t[PREACTIVATION] = moe_empty(MOE_SHAPE(c.max_rows, factors, moe_last_size(t[MOE_W_DOWN])), x->dtype, x->device);
+    t[PREACTIVATION] =
+        moe_empty(MOE_SHAPE(plan->max_rows, projections, moe_last_size(t[MOE_W_DOWN])), x->dtype, x->device);
   moe_experts_args args = experts_args(t, c);
   args.y = moe_data(y);
-  if (!MOE_LAUNCH(x->device, experts, args)) return NULL;
+  moe_expert_walk walk;
+  moe_begin_walk(&walk, t[MOE_W_DOWN], plan->offsets);
+  (void)MOE_LAUNCH(x->device, experts, args);
+  if (!moe_end_walk(&walk)) return NULL;
   moe_save(node, t, SAVED);
   moe_remember(node, &c, sizeof c);
   return y;
 }
 
 moe_expert_gemm moe_set_expert_gemm(moe_device *device, moe_expert_gemm gemm) {
-  moe_expert_gemm old = device->stream.expert_gemm;
-  device->stream.expert_gemm = gemm;
+  moe_expert_gemm old = device->stream.settings.expert_gemm;
+  device->stream.settings.expert_gemm = gemm;
   return old;
 }

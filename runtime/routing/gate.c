@@ -23,7 +23,7 @@ moe_gate *moe_gate_new(moe_tensor *weight, moe_tensor *bias) {
 
 moe_tensor *moe_gate_logits(const moe_gate *gate, moe_tensor *x) {
   if (moe_failed() || !moe_check_dtype(gate->weight, MOE_FLOAT32, "a gate's weight")) return NULL;
-  return moe_linear_converting(x, gate->weight, gate->bias);
+  return moe_linear_mixed(x, gate->weight, gate->bias);
 }
 
 bool moe_gate_count(moe_gate *gate, const moe_plan *plan) {

@@ -13,11 +13,13 @@ static void retain(void *tensor) { moe_retain(tensor); }
 static void destroy_plan(void *plan) { each_tensor(plan, moe_release); }
 
 // Plans are put together on the stack, from tensors that the scope owns.
-static moe_plan *finish(moe_plan draft) {
+static moe_plan *finish(moe_plan fields) {
+  if (!moe_failed() && fields.offsets->device->backend->is_host && !fields.offsets->device->captured_launches)
+    fields.max_rows = ((const int32_t *)moe_data(fields.offsets))[fields.experts];
   moe_plan *plan = moe_object_new(sizeof *plan, destroy_plan);
   if (!plan) return NULL;
-  draft.object = plan->object;
-  *plan = draft;
+  fields.object = plan->object;
+  *plan = fields;
   each_tensor(plan, retain);
   return plan;
 }
@@ -51,11 +53,30 @@ static void sort_routes(moe_plan *plan, moe_tensor *chosen, int64_t capacity, mo
   (void)MOE_LAUNCH(device, plan, args);
 }
 
+// Cuts off the rows past max_rows, so that no kernel writes outside its matrices before a GPU has reported them.
+static void cut_rows(moe_plan *plan) {
+  moe_tensor *bound = moe_integer(plan->max_rows);
+  plan->offsets = moe_binary(MOE_MAP_MINIMUM, plan->offsets, bound);
+  plan->row_of_route =
+      moe_where(moe_binary(MOE_MAP_LT, plan->row_of_route, bound), plan->row_of_route, moe_integer(-1));
+}
+
+// Looking the number of rows up in a table with one more element than the bound raises a fault if it is too large.
+static void bound_rows(moe_plan *plan, int64_t max_routes) {
+  if (moe_failed() || max_routes >= plan->max_rows) return;
+  moe_tensor *table = moe_zeros(MOE_SHAPE(max_routes + 1), MOE_UINT8, plan->offsets->device);
+  moe_take_rows(table, 0, moe_narrow(plan->offsets, 0, plan->experts, 1), MOE_FAULT_MAX_ROUTES);
+  plan->max_rows = max_routes;
+  plan->is_bounded = true;
+  cut_rows(plan);
+}
+
 // Gives slots to routes that have all been admitted, and leaves the demand as it was.
 static void close_up(moe_plan *plan, moe_tensor *survivors) {
   moe_tensor *demand = plan->demand;
   sort_routes(plan, survivors, MOE_DROPLESS, NULL);
   plan->demand = demand;
+  if (plan->is_bounded) cut_rows(plan);
 }
 
 // The routes from the highest priority down; equal ones stay in queue order.
@@ -107,6 +128,7 @@ static bool check_request(moe_plan_request r) {
          MOE_CHECK(r.tokens >= 0 && r.tokens < INT32_MAX && moe_count(r.chosen) < INT32_MAX,
                    "a plan holds fewer than 2^31 tokens and routes") &&
          MOE_CHECK(r.capacity >= MOE_DROPLESS, "the capacity must be at least 0, not %lld", (long long)r.capacity) &&
+         MOE_CHECK(r.max_routes >= 0, "max_routes must be at least 0, not %lld", (long long)r.max_routes) &&
          MOE_CHECK(!r.priority || moe_same_shape(r.priority->shape, r.chosen->shape) ||
                        moe_same_shape(r.priority->shape, MOE_SHAPE(r.tokens)),
                    "priority must have shape [%lld] or %s, not %s", (long long)r.tokens,
@@ -122,9 +144,10 @@ moe_plan *moe_plan_new(moe_plan_request r) {
   plan.weights = moe_to_dtype(r.weights, MOE_FLOAT32);
   if (r.token_ids) group_by_token(&plan, r.token_ids);
   // Priority decides who stays but not in which slot, so it takes a sort of its own.
-  bool contested = r.priority && r.capacity != MOE_DROPLESS;
-  sort_routes(&plan, r.chosen, r.capacity, contested ? queue_by_priority(&plan, r.chosen->shape, r.priority) : NULL);
-  if (contested) close_up(&plan, plan.kept);
+  bool by_priority = r.priority && r.capacity != MOE_DROPLESS;
+  sort_routes(&plan, r.chosen, r.capacity, by_priority ? queue_by_priority(&plan, r.chosen->shape, r.priority) : NULL);
+  if (by_priority) close_up(&plan, plan.kept);
+  if (r.max_routes > 0) bound_rows(&plan, r.max_routes);
   return finish(plan);
 }
 
@@ -163,6 +186,13 @@ moe_plan *moe_plan_measure(const moe_plan *plan) {
   if (moe_failed() || !moe_to_host(moe_select(plan->offsets, 0, plan->experts), &rows)) return NULL;
   moe_plan changed = *plan;
   changed.max_rows = rows;
+  return finish(changed);
+}
+
+moe_plan *moe_plan_bound(const moe_plan *plan, int64_t rows) {
+  if (!MOE_CHECK(rows >= 0, "the bound must be at least 0, not %lld", (long long)rows)) return NULL;
+  moe_plan changed = *plan;
+  bound_rows(&changed, rows);
   return finish(changed);
 }
 

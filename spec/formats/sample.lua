@@ -1,7 +1,7 @@
 -- The run that the samples in this folder were saved from, on one rank and on two. Its values come from formulas, so
 -- a test can tell what a sample holds without the reader's help.
 local assert = require "luassert"
-local harness = require "spec.ranks.harness"
+local harness = require "spec.distributed.ranks.harness"
 local moe = require "moe"
 local support = require "spec.support"
 
@@ -139,7 +139,7 @@ function sample.check(folder, savers)
   support.equal(run.clicks:next(), { 1 })
   if same_ranks and savers == 2 then
     assert.same(rank() == 0 and { 2, 1 } or { 0, 3 }, run.model.layer.experts.w_up:placement().ids)
-    support.equal(moe.parallel.sum(run.model.layer.experts._spread.load), { 2, 2, 0, 0 })
+    support.equal(moe.parallel.sum(run.model.layer.experts._sharding.load), { 2, 2, 0, 0 })
   end
 end
 

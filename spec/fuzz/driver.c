@@ -12,7 +12,7 @@
 int luaopen_moe_core(lua_State *L);
 int luaopen_moe_codecs(lua_State *L);
 int luaopen_moe_unicode(lua_State *L);
-size_t LLVMFuzzerMutate(uint8_t *data, size_t size, size_t most);
+size_t LLVMFuzzerMutate(uint8_t *data, size_t size, size_t max_size);
 
 enum { COUNTER_BITS = 15 };
 enum { TEST = 1, MUTATE };  // Where main.lua's two functions stay on the stack.
@@ -39,7 +39,7 @@ static void *allocate(void *unused, void *block, size_t old_size, size_t size) {
 }
 
 // The runtime is not instrumented, so it does not mark where a tensor ends in its block.
-static void hand_out(moe_stream *stream, void *block, size_t used, size_t capacity) {
+static void poison_block(moe_stream *stream, void *block, size_t used, size_t capacity) {
   __asan_poison_memory_region(block, capacity);
   __asan_unpoison_memory_region(block, used);
 }
@@ -48,7 +48,7 @@ static void guard_tensors(void) {
   static moe_backend guarded;
   moe_device *cpu = moe_device_named("cpu");
   guarded = *cpu->backend;
-  guarded.hand_out = hand_out;
+  guarded.poison_block = poison_block;
   cpu->backend = &guarded;
 }
 
@@ -80,17 +80,17 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   return 0;
 }
 
-size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t most, unsigned seed) {
+size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t max_size, unsigned seed) {
   lua_pushvalue(state, MUTATE);
   lua_pushlstring(state, (const char *)data, size);
   lua_pushnumber(state, seed);
   check(lua_pcall(state, 2, 1, 0));
   size_t length = 0;
   const char *mutant = lua_tolstring(state, -1, &length);
-  if (mutant && length <= most)
+  if (mutant && length <= max_size)
     memcpy(data, mutant, length);
   else
-    length = LLVMFuzzerMutate(data, size, most);
+    length = LLVMFuzzerMutate(data, size, max_size);
   lua_pop(state, 1);
   return length;
 }

@@ -4,7 +4,7 @@ local core = require "moe.core"
 
 local findings = {}
 
-local MOST_SECONDS = 2 -- Of processor time, so that a busy machine makes no difference.
+local MAX_SECONDS = 2 -- Of processor time, so that a busy machine makes no difference.
 
 local is_ours = {}
 for _, member in pairs(core) do
@@ -45,7 +45,7 @@ function findings.judge(folder, run, input)
   local ran, message = pcall(run, input)
   if not ran then findings.note("the target", "the target has failed: " .. tostring(message)) end
   local seconds = os.clock() - started
-  if seconds > MOST_SECONDS then findings.note("slow", ("%d bytes took %.1f s"):format(#input, seconds)) end
+  if seconds > MAX_SECONDS then findings.note("slow", ("%d bytes took %.1f s"):format(#input, seconds)) end
   if not found or reported[found.kind] then return end
   reported[found.kind], count = true, count + 1
   local path = ("%s/lua-%d-%d"):format(folder, os.time(), count)

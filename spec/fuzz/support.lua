@@ -1,7 +1,7 @@
 -- What the targets share.
-local check = require "moe.check"
+local check = require "moe.util.check"
 local core = require "moe.core"
-local files = require "moe.io.files"
+local files = require "moe.formats.files"
 local findings = require "spec.fuzz.findings"
 
 local fuzz = { folder = os.getenv("MOE_FUZZ_SCRATCH"), read = files.read }

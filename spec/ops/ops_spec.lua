@@ -2,7 +2,19 @@
 local cases = require "spec.support.cases"
 local support = require "spec.support"
 
-local FAMILIES = { "elementwise", "shapes", "reductions", "indexing", "bags", "layers", "routing", "optimizers" }
+local FAMILIES = {
+  "elementwise",
+  "shapes",
+  "reductions",
+  "indexing",
+  "bags",
+  "layers",
+  "composed",
+  "attention",
+  "recurrent",
+  "routing",
+  "optimizers",
+}
 
 for _, family in ipairs(FAMILIES) do
   describe(family, function()

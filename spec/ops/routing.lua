@@ -72,10 +72,34 @@ local function experts_case(name, options, extra)
     end
     return run_experts(options, extra.twice, x, moe.route.plan(request), ...)
   end
-  return { name, inputs, fn, sizes = extra.sizes, smooth = extra.smooth, tolerance = 2e-5 }
+  return { name, inputs, fn, sizes = extra.sizes, smooth = extra.smooth, bfloat16 = extra.bfloat16, tolerance = 2e-5 }
+end
+
+-- Dispatch, a grouped linear layer and combine. The rows are compared as far as every device has them.
+local function blocks_case(name, inputs, outputs, extra)
+  local function fn(x, experts, w, weight, bias)
+    local request =
+      { experts = experts, weights = w, num_experts = EXPERTS, num_tokens = #x, capacity = extra.capacity }
+    if extra.flat then
+      request.experts, request.weights = experts:flatten(), w:flatten()
+      request.tokens = (moe.arange(2 * #x) ^ 2):long() % math.max(1, #x)
+    end
+    local plan = moe.route.plan(request)
+    local rows = moe.route.dispatch(x, plan)
+    local out = moe.grouped_linear(rows, weight, plan, bias)
+    if extra.twice then out = out + moe.grouped_linear(rows, weight, plan, bias) end
+    return moe.route.combine(out, plan) * inputs ^ -0.5, rows:narrow(1, 1, plan.counts:sum():item())
+  end
+  local tensors = { normal(N, inputs), choices(2), weights(N, 2), normal(EXPERTS, outputs, inputs) }
+  tensors[5] = extra.bias and normal(EXPERTS, outputs) or nil
+  return { name, tensors, fn, sizes = extra.sizes, smooth = extra.smooth, tolerance = 2e-5 }
 end
 
 local list = {
+  blocks_case("routed blocks", 16, 8, {}),
+  blocks_case("routed blocks of odd widths", 7, 3, { bias = true, capacity = 2 }),
+  blocks_case("routed blocks on a flat list, used twice", 8, 24, { bias = true, flat = true, twice = true }),
+  blocks_case("routed blocks over several tiles", 72, 264, { bias = true, sizes = { 3, 900 }, smooth = false }),
   plan_case("a dropless plan", {}),
   plan_case("a plan in token order", { share = 0.4 }),
   plan_case("a plan in choice order", { share = 0.4, order = "choice" }),
@@ -138,6 +162,11 @@ local list = {
     end,
   },
   experts_case("experts with dropout", { activation = "gelu", bias = true, dropout = 0.2, output_dropout = 0.3 }),
+  experts_case(
+    "clamped experts",
+    { activation = "clamped_swiglu", swiglu_limit = 0.8, bias = true },
+    { smooth = false, bfloat16 = false }
+  ),
   experts_case("experts with a capacity", { activation = "silu", bias = true }, { capacity = 2 }),
   experts_case("experts on a flat list of routes", { activation = "gelu", bias = true }, { flat = true }),
   experts_case("experts used twice", { activation = "silu", gated = true, bias = true }, { twice = true }),
@@ -149,8 +178,8 @@ local list = {
   ),
 }
 
-for _, activation in ipairs { "identity", "relu", "gelu", "silu", "swiglu" } do
-  local extra = { sizes = { 1, 2, 9 }, smooth = activation ~= "relu" }
+for _, activation in ipairs { "identity", "relu", "gelu", "silu", "swiglu", "relu2", "gelu_tanh" } do
+  local extra = { sizes = { 1, 2, 9 }, smooth = not activation:find("relu") }
   list[#list + 1] =
     experts_case("plain " .. activation .. " experts", { activation = activation, d_model = 16, d_ff = 8 }, extra)
   list[#list + 1] =

@@ -1,11 +1,12 @@
 -- The recorded checkpoints as material for other tests.
+local check = require "moe.util.check"
 local json = require "dkjson"
 local moe = require "moe"
 local support = require "spec.support"
 
 local checkpoints = {}
 
-function checkpoints.folder(case) return "spec/reference/cases/hf_" .. case end
+function checkpoints.folder(case) return "spec/fixtures/cases/hf_" .. case end
 
 function checkpoints.recorded(case) return (moe.safetensors.load(checkpoints.folder(case) .. "/case.safetensors")) end
 
@@ -34,6 +35,14 @@ function checkpoints.edit_tensors(path, change)
   local tensors = moe.safetensors.load(path)
   change(tensors)
   moe.safetensors.save(path, tensors)
+end
+
+-- The warnings of a call as one text, even those that have been given before, and then the call's first result.
+function checkpoints.warnings(fn, ...)
+  local warn, messages = check.warn, {}
+  check.warn = function(message) messages[#messages + 1] = message end
+  local result = check.finally(function() check.warn = warn end, pcall(fn, ...))
+  return table.concat(messages, "\n"), result
 end
 
 -- Models to save, and the family that each must be saved as.

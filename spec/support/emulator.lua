@@ -4,7 +4,12 @@ local moe = require "moe"
 local support = require "spec.support"
 
 local library = support.emulator
-if not library then return false end
+if not library then
+  -- Lua loads a module that gave false anew for each spec, so each shows that it has left tests out.
+  local spec = package.loaded.busted and debug.getinfo(3, "S").short_src
+  if spec then require("busted").pending(("the tests of %s that need the emulator #cuda"):format(spec)) end
+  return false
+end
 
 if not pcall(ffi.typeof, "cuda_emu_traffic") then
   local header = support.read_file("spec/backends/emulator/include/emulator/control.h")

@@ -11,6 +11,7 @@ local CALLS = {
   { FILE, "close" },
   { os, "rename" },
   { os, "remove" },
+  { core, "read_into" },
   { core, "make_folder" },
   { core, "list_folder" },
   { core, "copy_permissions" },

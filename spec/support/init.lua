@@ -18,7 +18,13 @@ local function open_emulator()
     end
   end
 end
-support.emulator = open_emulator()
+local emulator = open_emulator()
+
+-- With CUDA_EMU_AS_GPU=1 the specs take the emulator for a GPU, and run what they would run there.
+support.emulator = os.getenv("CUDA_EMU_AS_GPU") ~= "1" and emulator or nil
+
+-- True even then. It is only for cutting a test down to what the emulator can finish.
+function support.is_emulated(device) return emulator ~= nil and device:find("^cuda") ~= nil end
 
 -- MOE_TEST_DEVICES narrows the list, as in "cpu" or "cuda".
 support.devices = {}
@@ -46,16 +52,24 @@ function support.in_every_order(device, fn)
   end
 end
 
--- Takes busted's `it`, and returns one that makes a test for each device, with that device as the default.
-function support.on_each_device(it)
+-- Takes busted's `it`, and returns one that makes a test for each device, with that device as the default. With a
+-- pattern, only for the devices that match it.
+function support.on_each_device(it, pattern)
   return function(name, fn)
     for _, device in ipairs(support.devices) do
-      it(("%s #%s"):format(name, device), function()
-        moe.seed(1)
-        support.on(device, fn, device)
-      end)
+      if device:find(pattern or "") then
+        it(("%s #%s"):format(name, device), function()
+          moe.seed(1)
+          support.on(device, fn, device)
+        end)
+      end
     end
   end
+end
+
+-- Takes busted's `it` and `pending`, and returns an `it` whose first argument says whether the test can run here.
+function support.it_if(it, pending)
+  return function(can_run, name, fn) return (can_run and it or pending)(name, fn) end
 end
 
 local function flat_values(tensor)

@@ -4,7 +4,7 @@
 local moe = require "moe"
 
 local steps, reports, ballast_bytes = tonumber(arg[1]), tonumber(arg[2]), 1e6 * arg[3]
-local MOST_ROWS = 512
+local MAX_ROWS = 512
 
 jit.off() -- Traces are on the heap too.
 
@@ -29,7 +29,7 @@ local function layer(policy, recompute)
   local options = { d_model = 32, d_ff = 32, num_experts = 8, dropout = 0.1, policy = policy, recompute = recompute }
   return moe.nn.MoE(options)
 end
-local bag = moe.nn.CachedEmbeddingBag(10000, 32, { cache_rows = 2 * MOST_ROWS, evict_strategy = "lfu" })
+local bag = moe.nn.CachedEmbeddingBag(10000, 32, { cache_rows = 2 * MAX_ROWS, evict_strategy = "lfu" })
 local layers = moe.nn.Sequential {
   layer(moe.policy.colossal_vit_top2 { capacity_factor = 1 }, true),
   moe.nn.LayerNorm(32),
@@ -49,7 +49,7 @@ end
 
 -- What is left after a batch of one size, once all garbage has gone.
 local function at_rest()
-  step(MOST_ROWS)
+  step(MAX_ROWS)
   optimizer:zero_grad()
   for _ = 1, 8 do
     collectgarbage()
@@ -62,7 +62,7 @@ for _ = 1, reports do
   local resident, pool = 0, 0
   moe.reset_peak_memory()
   for _ = 1, steps / reports do
-    step(math.random(MOST_ROWS))
+    step(math.random(MAX_ROWS))
     resident, pool = math.max(resident, resident_bytes()), math.max(pool, moe.memory().used + moe.memory().cached)
   end
   print(resident, pool, moe.memory().peak, at_rest())

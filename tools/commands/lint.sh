@@ -62,7 +62,7 @@ check_lua-language-server() {
 
 # Started from the entry points, it follows each `source` and so knows the variables that the parts share.
 check_shellcheck() {
-  each_file run .ci/run packaging/moe.in tools/find-pytorch tools/sanitized/luajit -- shellcheck --external-sources --check-sourced
+  each_file run .ci/run packaging/moe.in 'tools/find-*' tools/sanitized/luajit -- shellcheck --external-sources --check-sourced
 }
 
 check_flake8() { each_file '*.py' -- flake8 --max-line-length 120; }

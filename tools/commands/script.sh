@@ -9,7 +9,7 @@ command_script() {
   local launcher=(luajit)
   case ${1:-} in
     "" | -i | --version | doctor)
-      ((ranks == 1)) || misuse "-n needs a script, and cannot go with the prompt"
+      ((ranks == 1)) || misuse "-n needs a script, and cannot go with the REPL"
       launcher+=("$root/lua/moe/command.lua" "${@:1:1}")
       (($# == 0)) || shift
       ;;
@@ -17,6 +17,7 @@ command_script() {
   (($# == 0)) || [[ -e $1 && ! -d $1 ]] || misuse "'$1' is neither a script nor a command"
   use_runtime
   use_device "$device"
+  if [[ ${launcher[-1]} == doctor ]]; then say_missing_gpu_headers; fi
   (($#)) || exec "${launcher[@]}"
   if wants_data "$FASHION_MNIST" "$@"; then install_packages dataset-fashion-mnist || true; fi
   if wants_data "$FORTUNES" "$@"; then install_packages fortunes || true; fi

@@ -15,7 +15,8 @@ if [[ $builds != /* ]]; then
 fi
 
 readonly RUNTIME_PACKAGES=(gcc cmake ninja-build pkg-config zlib1g-dev luajit libluajit-5.1-dev
-  libdlpack-dev libedit-dev libjpeg-dev libpng-dev libcurl4-openssl-dev libssl-dev libpcre2-dev libutf8proc-dev
+  libdlpack-dev libjson-c-dev libcsv-dev libuchardet-dev libutf8proc-dev libarchive-dev
+  libedit-dev libjpeg-dev libpng-dev libexif-dev libcurl4-openssl-dev libssl-dev libonig-dev liblapack3
   lua-argparse lua-dkjson lua-filesystem)
 
 # check_folder NAME PATH. CMake cannot build under these characters, or a search path would take them for its own.
@@ -77,10 +78,26 @@ find_nvcc() {
   return 1
 }
 
+# A line for each optional package that the CUDA back end was built without. It needs no GPU, as the fast paths do.
+missing_gpu_headers() {
+  if in_bundle; then
+    grep '^built without' "$root/BUNDLE" || true
+    return
+  fi
+  if has_settings "$builds/cuda" MOE_CUTLASS_INCLUDE:PATH=; then echo "built without CUTLASS's headers"; fi
+  if has_settings "$builds/cuda" MOE_CUDNN_FRONTEND_INCLUDE:PATH=; then echo "built without cuDNN's front end"; fi
+}
+
+say_missing_gpu_headers() {
+  local line
+  missing_gpu_headers | while read -r line; do say "the CUDA back end was $line; see docs/installing.md"; done
+}
+
 build_cuda() {
   local nvcc
   in_bundle && return
   nvcc=$(find_nvcc) || die "the CUDA back end needs the CUDA toolkit, but nvcc is not on PATH or under CUDA_HOME"
   need "${RUNTIME_PACKAGES[@]}" g++
-  CUDACXX=$nvcc build "$builds/cuda" moe_cuda MOE_CUDA:BOOL=ON
+  CUDACXX=$nvcc build "$builds/cuda" moe_cuda MOE_CUDA:BOOL=ON \
+    "MOE_CUTLASS_INCLUDE:PATH=$(cutlass_headers)" "MOE_CUDNN_FRONTEND_INCLUDE:PATH=$(cudnn_frontend_headers)"
 }

@@ -18,14 +18,24 @@ use_runtime() {
     export MOE_BUILD=$builds/release
     build "$MOE_BUILD" moe_lua
   fi
-  if in_bundle; then use_bundled_lua; fi
+  if in_bundle; then use_bundled_lua && use_bundled_libraries; fi
   export LUA_PATH="$root/lua/?.lua;$root/lua/?/init.lua;${LUA_PATH:-;}" LUA_CPATH="$MOE_BUILD/?.so;${LUA_CPATH:-;}"
 }
 
 # Leaves out Lua's default paths: a host's own modules may be for another version.
 use_bundled_lua() {
   prepend PATH "$root/vendor/bin"
-  LUA_PATH="./?.lua;$root/vendor/lua/?.lua;$root/vendor/lua/?/init.lua" LUA_CPATH="$root/vendor/lua/?.so"
+  LUA_PATH="./?.lua;./?/init.lua;$root/vendor/lua/?.lua;$root/vendor/lua/?/init.lua"
+  LUA_CPATH="$root/vendor/lua/?.so"
+}
+
+# Each has a folder of its own name, so that only those that the host lacks are put before the host's own.
+use_bundled_libraries() {
+  local missing
+  mapfile -t missing < <(luajit - "$root"/vendor/lib/* <<<'for _, folder in ipairs(arg) do
+    if not pcall(require("ffi").load, folder:match("[^/]*$")) then print(folder) end
+  end')
+  append_library_folders "${missing[@]}"
 }
 
 # build_for_tests TARGET
@@ -51,11 +61,30 @@ cuda_toolkit() {
   echo "${real%/*/*}"
 }
 
-# The back end knows where cuBLAS was on the machine that built it, which is no help in a bundle.
+# append_library_folders FOLDER...: those that exist. MOE_HOST_LIBRARY_PATH keeps the path as it was, for PyTorch.
+append_library_folders() {
+  local folder
+  export MOE_HOST_LIBRARY_PATH=${MOE_HOST_LIBRARY_PATH-${LD_LIBRARY_PATH:-}}
+  for folder; do
+    [[ -d $folder && :${LD_LIBRARY_PATH:-}: != *:"$folder":* ]] || continue
+    export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$folder
+  done
+}
+
+# The folders of libraries in NVIDIA's Python wheels, which come with PyTorch.
+wheel_library_folders() {
+  "${MOE_BENCH_PYTHON:-python3}" -c 'import glob, sys
+for entry in filter(None, sys.path):
+    for folder in sorted(glob.glob(glob.escape(entry) + "/nvidia/*/lib")):
+        print(folder)' 2>/dev/null || true
+}
+
+# The back end knows where NVIDIA's libraries were on the machine that built it, which is no help in a bundle.
 use_host_toolkit() {
-  local toolkit
+  local toolkit wheels
   toolkit=$(cuda_toolkit)
-  export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$toolkit/lib64:$toolkit/targets/$HOSTTYPE-linux/lib
+  mapfile -t wheels < <(wheel_library_folders)
+  append_library_folders "$toolkit"/{lib64,lib,"targets/$HOSTTYPE-linux/lib"} "${wheels[@]}"
 }
 
 use_cuda() {
@@ -68,7 +97,8 @@ use_cuda() {
 use_device() {
   case $1 in
     cuda-emulated) use_emulator ;;
-    cuda*) use_cuda ;;
+    # A test that takes the emulator for a GPU asks for one.
+    cuda*) if [[ ${CUDA_EMU_AS_GPU:-} == 1 ]]; then use_emulator; else use_cuda; fi ;;
     "")
       if ! has_gpu_driver; then
         return

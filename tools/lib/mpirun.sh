@@ -7,12 +7,26 @@ signal_ranks() {
   if ((${#children[@]} == $3)); then kill -s "$1" "${children[@]}" || true; else kill -s HUP "$2" || true; fi 2>/dev/null
 }
 
+# mpirun ignores a failed write, so output for a file or a device goes through a process that does not. Sets `copier`.
+copy_output() {
+  [[ -t 1 || -p /dev/stdout || -S /dev/stdout ]] && return
+  local has_both=0
+  if [[ /dev/stdout -ef /dev/stderr ]]; then has_both=1; fi
+  exec > >(
+    trap '' INT TERM USR1 USR2
+    cat || { cat >/dev/null && false; }
+  )
+  copier=$!
+  if ((has_both)); then exec 2>&1; fi # Keeps the two in order.
+}
+
 # stand_by_mpirun COUNT COMMAND... After Ctrl-C or SIGTERM, mpirun leaves its ranks one second, which is too little for
 # a save. So it runs with those blocked, and this shell passes them to the ranks. If this shell is killed, the job ends.
 # shellcheck disable=SC2064 # The traps' words are meant to be filled in now.
 stand_by_mpirun() {
-  local shield=(env '--block-signal=INT,TERM' setpriv --pdeathsig HUP) launcher signal status signalled=1
+  local shield=(env '--block-signal=INT,TERM' setpriv --pdeathsig HUP) launcher signal status signalled=1 copier=
   "${shield[@]}" true 2>/dev/null || exec "${@:2}"
+  copy_output
   "${shield[@]}" "${@:2}" <&0 &
   launcher=$!
   for signal in INT TERM; do trap "signalled=1; signal_ranks $signal $launcher $1" "$signal"; done
@@ -21,6 +35,10 @@ stand_by_mpirun() {
     signalled=0 status=0
     wait "$launcher" || status=$?
   done
+  if [[ $copier ]]; then
+    exec >&- 2>&-
+    wait "$copier" || ((status)) || status=1
+  fi
   exit "$status"
 }
 

@@ -1,5 +1,7 @@
--- Runs one share of the tests:  busted.lua INDEX COUNT [BUSTED ARGS]
+-- Runs one share of the tests:  busted.lua INDEX COUNT PROGRESS_LOG [BUSTED ARGS]
+-- A run that is not shared has "-" for its progress log, and may have a helper of its own.
 local index, count = tonumber(table.remove(arg, 1)), tonumber(table.remove(arg, 1))
+local log_path = table.remove(arg, 1)
 
 -- By name and not by turn, which would give one share all the slow tests of a list that alternates devices.
 local function is_ours(name)
@@ -10,13 +12,32 @@ local function is_ours(name)
   return hash % count == index
 end
 
--- A helper is the one hook that busted calls after it has started and before it reads the specs.
-package.preload.share = function()
-  for _, kind in ipairs { "it", "pending" } do
-    require("busted").subscribe({ "register", kind }, function(name) return nil, is_ours(name) end, { priority = 1 })
+-- Notes each test's start and each failure as it happens, for a run that never reaches its report.
+local function log_progress(busted)
+  local log, full_name = assert(io.open(log_path, "w")), require "busted.outputHandlers.base"().getFullName
+  local function note(...)
+    log:write(...)
+    log:flush()
+    return nil, true
+  end
+  busted.subscribe({ "test", "start" }, function(test) return note("started: ", full_name(test), "\n") end)
+  for _, kind in ipairs { "failure", "error" } do
+    busted.subscribe({ kind }, function(test, _, message)
+      local text = type(message) == "table" and message.message or message
+      return note("failed: ", full_name(test), "\n  ", tostring(text):sub(1, 500), "\n")
+    end)
   end
 end
-if count > 1 then table.insert(arg, 1, "--helper=share") end
+
+-- A helper is the one hook that busted calls after it has started and before it reads the specs.
+package.preload.share = function()
+  local busted = require "busted"
+  for _, kind in ipairs { "it", "pending" } do
+    busted.subscribe({ "register", kind }, function(name) return nil, is_ours(name) end, { priority = 1 })
+  end
+  log_progress(busted)
+end
+if log_path ~= "-" then table.insert(arg, 1, "--helper=share") end
 table.insert(arg, 1, "--ignore-lua")
 
 require "busted.runner" { standalone = false }

@@ -1,7 +1,7 @@
 -- CIFAR-10's binary files, in which a record is a label and then 32 x 32 bytes of red, of green and of blue.
-local check = require "moe.check"
+local check = require "moe.util.check"
 local core = require "moe.core"
-local files = require "moe.io.files"
+local files = require "moe.formats.files"
 
 local cifar = {}
 

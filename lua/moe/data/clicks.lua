@@ -1,12 +1,14 @@
-local check = require "moe.check"
+local arguments = require "moe.util.arguments"
+local check = require "moe.util.check"
 local core = require "moe.core"
+local schemas = require "moe.util.schemas"
 
 ---A click log in Criteo's format, which is read as it is needed and so may be of any size.
 ---@class moe.data.ClickLog
 ---@field num_counts integer How many counts a click has.
 ---@field num_categories integer And how many categories.
 ---@field package _path string
----@field package _options { batch_size: integer, buckets: integer }
+---@field package _options { batch_size: integer, buckets: integer, encoding: string? }
 ---@field package _lines userdata
 ---@field package _batches integer Read so far.
 local ClickLog = { num_counts = 13, num_categories = 26 }
@@ -25,7 +27,7 @@ end
 
 ---Goes back to the first line.
 function ClickLog:rewind()
-  self._lines, self._batches = core.open_text(self._path), 0
+  self._lines, self._batches = core.open_text(self._path, self._options.encoding), 0
 end
 
 ---@return { batches: integer, batch_size: integer }
@@ -53,11 +55,15 @@ function ClickLog:load_state_dict(state)
   end
 end
 
-local OPTIONS = { batch_size = { "count", required = true }, buckets = { "count", required = true } }
+arguments.limit(ClickLog)
+
+local OPTIONS =
+  { batch_size = { "count", required = true }, buckets = { "count", required = true }, encoding = { "string" } }
+schemas.register(OPTIONS, "moe.data.ClickLog")
 
 ---Opens a click log in Criteo's format, gzipped or not.
 ---@param path string
----@param options { batch_size: integer, buckets: integer }
+---@param options { batch_size: integer, buckets: integer, encoding: string? }
 ---@return moe.data.ClickLog
 return function(path, options)
   local self = setmetatable({ _path = path, _options = check.options("ClickLog", OPTIONS, options) }, ClickLog)

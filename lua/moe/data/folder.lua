@@ -1,13 +1,13 @@
-local check = require "moe.check"
+local check = require "moe.util.check"
 local cifar = require "moe.data.cifar"
 local core = require "moe.core"
-local files = require "moe.io.files"
+local files = require "moe.formats.files"
 local idx = require "moe.data.idx"
 local image_folder = require "moe.data.image_folder"
 
----Reads labelled pictures in whichever form the folder has them: IDX files, CIFAR-10's, or a subfolder for each class.
+---Reads labelled images in whichever form the folder has them: IDX files, CIFAR-10's, or a subfolder for each class.
 ---@param folder string
----@param options? table Those of `read_image_folder`. Pictures in the other two forms are taken as they are.
+---@param options? table Those of `read_image_folder`. Images in the other two forms are taken as they are.
 ---@return moe.data.LabelledImages train
 ---@return moe.data.LabelledImages test
 ---@return integer num_classes

@@ -1,29 +1,31 @@
 -- One PNG or JPEG file as a tensor.
-local check = require "moe.check"
+local check = require "moe.util.check"
 local core = require "moe.core"
-local exif = require "moe.data.exif"
-local files = require "moe.io.files"
-local png = require "moe.io.png"
+local files = require "moe.formats.files"
+local png = require "moe.formats.png"
+local schemas = require "moe.util.schemas"
 
 local image = {}
 
-local BAND_PIXELS, MOST_SIDE = 2 ^ 20, 2 ^ 13
+local BAND_PIXELS, MAX_SIDE = 2 ^ 20, 2 ^ 13
 local LUMA = { 0.299, 0.587, 0.114 }
 
-local function codecs()
-  local loaded, module = pcall(require, "moe.codecs")
-  return loaded and module or check.fail("reading pictures needs libpng and libjpeg; `moe doctor` says what is missing")
+-- For each Exif orientation, the dimensions to flip. Above 4, height and width are swapped first.
+local FLIPS = { [2] = { 2 }, [3] = { 1, 2 }, [4] = { 1 }, [6] = { 2 }, [7] = { 1, 2 }, [8] = { 1 } }
+
+local function upright(pixels, orientation)
+  if orientation > 4 then pixels = pixels:transpose(1, 2) end
+  return FLIPS[orientation] and pixels:flip(unpack(FLIPS[orientation])) or pixels
 end
 
--- By content, since a picture's name often says otherwise. Gives uint8 [height, width, channels].
-local function decode(path, least_side)
+-- The format is told by content, since extensions are often wrong. Gives uint8 [height, width, channels].
+local function decode(path, min_side)
   local bytes = files.read(path)
   local format = bytes:sub(1, 4) == "\137PNG" and "png" or bytes:sub(1, 2) == "\255\216" and "jpeg"
   if not format then check.fail("%s is %s", path, bytes == "" and "empty" or "neither a PNG nor a JPEG file") end
-  local pixels, height, width, channels = codecs()[format](bytes, least_side)
+  local pixels, height, width, channels, orientation = png.codecs()[format](bytes, min_side)
   if not pixels then check.fail("%s cannot be read as a %s file: %s", path, tostring(format):upper(), height) end
-  local tensor = core.decode(pixels, "U8", { height, width, channels }, "cpu")
-  return format == "jpeg" and exif.upright(tensor, bytes) or tensor
+  return upright(core.decode(pixels, "U8", { height, width, channels }, "cpu"), orientation)
 end
 
 -- Float32 [channels, rows, width], with what is transparent laid over the background.
@@ -57,18 +59,19 @@ image.OPTIONS = {
   channels = { { 1, 3 } },
   background = { "natural", 255 },
 }
+schemas.register(image.OPTIONS, "moe.data.read_image")
 
 local function size_of(o)
   local size = type(o.size) == "table" and o.size or { o.size, o.size }
   for d = 1, 2 do
-    if check.value("read_image", "size", "count", size[d]) > MOST_SIDE then
-      check.fail("read_image: size must be at most %d, not %d", MOST_SIDE, size[d])
+    if check.value("read_image", "size", "count", size[d]) > MAX_SIDE then
+      check.fail("read_image: size must be at most %d, not %d", MAX_SIDE, size[d])
     end
   end
   return size[1], size[2]
 end
 
----Reads a PNG or JPEG file of any kind, turned upright as a camera asks.
+---Reads a PNG or JPEG file of any kind, and applies its Exif orientation.
 ---@param path string
 ---@param options? moe.ImageOptions
 ---@return moe.Tensor image uint8 [channels, height, width], on the CPU.
@@ -105,10 +108,10 @@ end
 ---@param picture moe.Tensor uint8 [channels, height, width]: grey or RGB, with or without alpha.
 function image.write_png(path, picture)
   check.value("write_png", "the path", "string", path)
-  check.value("write_png", "the picture", "tensor", picture)
+  check.value("write_png", "the image", "tensor", picture)
   if picture.dtype ~= "uint8" or picture:dim() ~= 3 or #picture > 4 or picture:numel() == 0 then
     check.fail(
-      "write_png: the picture must be uint8 [1 to 4 channels, height, width], not %s %s",
+      "write_png: the image must be uint8 [1 to 4 channels, height, width], not %s %s",
       picture.dtype,
       check.shape_text(picture:shape())
     )

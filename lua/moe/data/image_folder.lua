@@ -1,8 +1,9 @@
--- Labelled pictures in a folder with one subfolder for each class.
-local check = require "moe.check"
+-- Labelled images in a folder with one subfolder for each class.
+local check = require "moe.util.check"
 local core = require "moe.core"
-local files = require "moe.io.files"
+local files = require "moe.formats.files"
 local image = require "moe.data.image"
+local schemas = require "moe.util.schemas"
 
 local function set_of(words)
   local set = {}
@@ -18,7 +19,7 @@ local TRAIN_NAMES, TEST_NAMES = { "train", "training" }, { "test", "testing", "v
 
 local image_folder = {}
 
----The PNG and JPEG files in a folder and below it, in order. It warns of pictures in other formats.
+---The PNG and JPEG files in a folder and below it, in order. It warns of images in other formats.
 ---@param folder string
 ---@return string[]
 function image_folder.list(folder)
@@ -50,7 +51,7 @@ local function subfolder_among(folder, wanted)
   end
 end
 
--- The names of the classes that have pictures, and each one's paths by name.
+-- The names of the classes that have images, and each one's paths by name.
 local function classes_in(folder)
   local names, paths = {}, {}
   for _, name in ipairs(subfolders(folder)) do
@@ -61,7 +62,7 @@ local function classes_in(folder)
     check.fail("read_image_folder: %s has no subfolder with PNG or JPEG files; each class needs one", folder)
   end
   for _, name in ipairs(check.sorted_keys(paths)) do
-    if #paths[name] == 0 then check.warn(("%s/%s has no pictures, so it is no class"):format(folder, name)) end
+    if #paths[name] == 0 then check.warn(("%s/%s has no images, so it is no class"):format(folder, name)) end
   end
   return names, paths
 end
@@ -70,7 +71,7 @@ local function add(part, path, label)
   part.paths[#part.paths + 1], part.labels[#part.paths + 1] = path, label
 end
 
--- Evenly spaced pictures of each class are held out: one at least, but never the only one.
+-- Evenly spaced images of each class are held out: one at least, but never the only one.
 local function hold_out(paths, label, share, train, test)
   local count = math.min(#paths - 1, math.ceil(share * #paths - 1e-9))
   for i, path in ipairs(paths) do
@@ -102,13 +103,14 @@ local function sort_into_parts(folder, share)
 end
 
 ---@class moe.ImageFolderOptions: moe.ImageOptions
----@field channels? integer 1 for grey and 3 for colour. By default 1 only if every picture is grey.
----@field test_share? number Of each class, when there is no folder of test pictures.
+---@field channels? integer 1 for grey and 3 for colour. By default 1 only if every image is grey.
+---@field test_share? number Of each class, when there is no folder of test images.
 
 local OPTIONS = check.merge(image.OPTIONS, { size = { "any", 32 }, test_share = { "rate", 0.1 } })
+schemas.register(OPTIONS, "moe.data.read_image_folder")
 
 ---Reads FOLDER/CLASS/*, or FOLDER/train/CLASS/* with FOLDER/test or FOLDER/val beside it. Classes are numbered in the
----order of their names. Hidden files and files of other kinds are passed over.
+---order of their names. Hidden files and files of other kinds are skipped.
 ---@param folder string
 ---@param options? moe.ImageFolderOptions
 ---@return moe.data.LabelledImages train
@@ -125,8 +127,8 @@ function image_folder.read(folder, options)
   for _, part in ipairs { train, test } do
     part.images = core.empty({ #part.paths, o.channels or 3, size[1], size[2] }, "uint8", "cpu")
     for i, path in ipairs(part.paths) do
-      local picture = image.read(path, o)
-      part.images[i], channels = picture, math.max(channels, #picture)
+      local pixels = image.read(path, o)
+      part.images[i], channels = pixels, math.max(channels, #pixels)
     end
     part.labels, part.classes = core.tensor(part.labels, "int64", "cpu"), classes
   end

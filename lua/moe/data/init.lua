@@ -1,4 +1,4 @@
--- Batches, and labelled pictures and texts from files.
+-- Batches, labelled images and texts from files, and corpora.
 local idx = require "moe.data.idx"
 local image = require "moe.data.image"
 local image_folder = require "moe.data.image_folder"
@@ -15,8 +15,12 @@ return {
   write_png = image.write_png,
   read_idx = idx.read,
   Texts = require "moe.data.texts",
-  read_text = require("moe.io.files").read_text,
+  read_text = require("moe.formats.files").read_text,
   read_labelled = labelled.read,
   read_fortunes = labelled.read_fortunes,
+  prepare_corpus = require "moe.data.prepare",
+  Corpus = require("moe.data.corpus").open,
+  CorpusLoader = require "moe.data.corpus.loader",
+  read_examples = require "moe.data.examples",
   ClickLog = require "moe.data.clicks",
 }

@@ -1,7 +1,9 @@
-local check = require "moe.check"
+local arguments = require "moe.util.arguments"
+local check = require "moe.util.check"
 local core = require "moe.core"
 local create = require "moe.tensor.create"
-local meshes = require "moe.parallel.mesh"
+local meshes = require "moe.distributed.mesh"
+local schemas = require "moe.util.schemas"
 
 ---Batches of the rows of some tensors. An epoch's order depends on the seed and the epoch alone, so a position in the
 ---data is just two numbers. Among ranks, each gets its share of every batch.
@@ -75,6 +77,8 @@ function Loader:load_state_dict(state)
   self._options.seed, self.epochs_done, self.position, self._order = state.seed, state.epochs_done, state.position, nil
 end
 
+arguments.limit(Loader)
+
 local OPTIONS = {
   batch_size = { "count", required = true },
   shuffle = { "boolean", false },
@@ -83,6 +87,7 @@ local OPTIONS = {
   seed = { "integer" },
   device = { "string" },
 }
+schemas.register(OPTIONS, "moe.data.Loader")
 
 ---@param tensors moe.Tensor[] With the same number of rows.
 ---@param options table `batch_size` is for all ranks together, unless `shard` is false: then each gets all of it.

@@ -1,5 +1,7 @@
-local check = require "moe.check"
+local arguments = require "moe.util.arguments"
+local check = require "moe.util.check"
 local core = require "moe.core"
+local schemas = require "moe.util.schemas"
 
 ---Many texts in one tensor of bytes, where they cost the garbage collector nothing.
 ---@class moe.data.Texts
@@ -26,6 +28,7 @@ local NGRAMS = {
   min_chars = { "natural", 3 },
   max_chars = { "natural", 5 },
 }
+schemas.register(NGRAMS, "data.Texts:ngrams")
 
 ---Hashes the chosen texts' runs of words, and the runs of characters within each word, into a bag of ids for each.
 ---@param chosen moe.Tensor Ids of texts.
@@ -37,6 +40,8 @@ function Texts:ngrams(chosen, options)
   if o.max_chars == 0 then o.min_chars = 0 end
   return core.ngrams(self._bytes, self._bounds, chosen, o)
 end
+
+arguments.limit(Texts)
 
 ---Packs a list of UTF-8 strings.
 ---@param strings string[]

@@ -1,6 +1,8 @@
 -- What every embedding bag shares: its options, and the steps of a call.
-local check = require "moe.check"
+local check = require "moe.util.check"
 local core = require "moe.core"
+local limit_norms = require "moe.embedding.limit_norms"
+local schemas = require "moe.util.schemas"
 
 local bag = {}
 
@@ -49,6 +51,19 @@ function bag.settings(owner, o, rows)
   return settings
 end
 
+---The option `ids_freq_mapping`, as a tensor.
+---@param owner string
+---@param o table
+---@return moe.Tensor?
+function bag.frequencies(owner, o)
+  local counts = o.ids_freq_mapping
+  if type(counts) == "table" then counts = core.tensor(counts, "int64", "cpu") end
+  if counts ~= nil and check.value(owner, "ids_freq_mapping", "tensor", counts):numel() ~= o.num_embeddings then
+    check.fail("%s: ids_freq_mapping must have %d counts, not %d", owner, o.num_embeddings, counts:numel())
+  end
+  return counts
+end
+
 ---A constructor's arguments, which are one table or (rows, width, options), as one table.
 ---@param owner string
 ---@param rows integer|table
@@ -72,19 +87,6 @@ function bag.sizes_of(owner, weight)
   return weight:size(1), weight:size(2)
 end
 
-local function limit_norms(weight, lookup, settings, group)
-  if not group and weight.requires_grad and core.job().size > 1 then
-    check.warn("max_norm changes only this rank's replica of a table; use ParallelCachedEmbeddingBag if batches differ")
-  end
-  -- A plain table on a GPU has not yet heard whether the call is good.
-  if weight.device ~= "cpu" then core.synchronize() end
-  local p, sizes = settings.norm_type, core.Lookup.rows(lookup, weight):float():abs()
-  local norms = p == math.huge and sizes:max(2) or sizes:pow(p):sum(2)
-  if group then norms = group:all_reduce(norms, { op = p == math.huge and "max" or "sum" }) end
-  if p ~= math.huge then norms = norms:pow(1 / p) end
-  core.Lookup.scale_rows(lookup, weight, core.where(norms:gt(settings.max_norm), settings.max_norm / (norms + 1e-7), 1))
-end
-
 ---@class moe.BagCall
 ---@field indices moe.Tensor
 ---@field offsets? moe.Tensor
@@ -100,11 +102,22 @@ end
 function bag.run(weight, settings, call)
   local bounds = core.bags(weight, call.indices, call.offsets, call.per_sample_weights, settings)
   local lookup = call.lookup or core.look_up(weight, call.indices, not call.uncounted)
-  if settings.max_norm then limit_norms(weight, lookup, settings, call.group) end
+  if settings.max_norm then
+    if not call.group and weight.requires_grad and core.job().size > 1 then
+      check.warn(
+        "max_norm changes only this rank's replica of a table; use ParallelCachedEmbeddingBag if batches differ"
+      )
+    end
+    limit_norms(
+      { { weight = weight, lookup = lookup, settings = settings, by_columns = call.group ~= nil } },
+      call.group
+    )
+  end
   return core.embedding_bag(weight, lookup, bounds, call.per_sample_weights, settings)
 end
 
 local FUNCTIONAL = check.merge(bag.OPTIONS, { per_sample_weights = { "tensor" } })
+schemas.register(FUNCTIONAL, "moe.embedding_bag")
 
 ---The sum, mean or largest of each bag's rows of `weight`. A bag is a row of 2-D indices, or the run of 1-D indices
 ---that starts at an offset.

@@ -37,6 +37,29 @@ function metatable.__tostring(s)
   return table.concat({ hits, traffic_text("loaded", s.loaded), traffic_text("stored", s.stored) }, ", ")
 end
 
+local function add(sum, counts)
+  for name, count in pairs(counts) do
+    sum[name] = type(count) == "table" and add(sum[name] or {}, count) or (sum[name] or 0) + count
+  end
+  return sum
+end
+
+local function no_traffic() return { rows = 0, elements = 0, bytes = 0, transfers = 0, seconds = 0 } end
+
+---The statistics of caches that serve the same calls.
+---@param list table[] As the runtime gives them. There may be none.
+---@return moe.CacheStats
+function stats.joint(list)
+  local sum = { lookups = 0, missed_lookups = 0, cached_rows = 0, bookkeeping_bytes = 0 }
+  sum.last, sum.loaded, sum.stored = { hits = 0, misses = 0, write_backs = 0 }, no_traffic(), no_traffic()
+  add(sum, sum.last)
+  for _, counts in ipairs(list) do
+    add(sum, counts)
+  end
+  sum.calls = list[1] and list[1].calls or 0
+  return stats.complete(sum)
+end
+
 ---@param counts table As the runtime gives them.
 ---@return moe.CacheStats
 function stats.complete(counts)

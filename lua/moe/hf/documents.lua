@@ -1,12 +1,12 @@
 -- The JSON files of a model's folder.
-local check = require "moe.check"
+local check = require "moe.util.check"
 local core = require "moe.core"
-local files = require "moe.io.files"
-local json = require "moe.io.json"
+local files = require "moe.formats.files"
+local json = require "moe.formats.json"
 
 local documents = {}
 
-local MOST_BYTES, POINTER = 2 ^ 27, "version https://git-lfs"
+local MAX_BYTES, POINTER = 2 ^ 27, "version https://git-lfs"
 
 ---Raises if a clone made without Git LFS has left a pointer where the file should be.
 ---@param path string
@@ -22,11 +22,11 @@ end
 ---@return string
 function documents.read_text(path)
   documents.check_not_pointer(path)
-  return core.read_text(path, MOST_BYTES)
+  return core.read_text(path, MAX_BYTES)
 end
 
 ---@param path string
----@param null? false What null becomes, if not nil.
+---@param null? any What null becomes, if not nil: false or `json.null`.
 ---@return table object
 ---@return string text
 function documents.read(path, null)
@@ -38,8 +38,10 @@ function documents.read(path, null)
   return object, text
 end
 
--- Lua has one kind of number, but transformers refuses 1 where it wants 1.0. These end the names of such settings.
-local FLOAT_ENDINGS = "clip_qkv coef dropout eps factor multiplier p penalty prob scaling temperature theta"
+-- Lua has one kind of number, but transformers refuses 1 where it wants 1.0. For a setting that no file has
+-- given a type, the end of its name decides.
+local FLOAT_ENDINGS = [[alpha attn_scale beta_fast beta_slow clip_qkv coef dropout eps factor limit multiplier noise
+  norm_min p penalty prob scaling softcapping temperature theta]]
 
 local function is_float(name)
   for ending in FLOAT_ENDINGS:gmatch("%S+") do
@@ -51,16 +53,16 @@ end
 local function with_floats(object)
   local copy = {}
   for name, value in pairs(object) do
-    copy[name] = name == "rope_scaling" and with_floats(value) or value
-    if type(value) == "number" and value % 1 == 0 and is_float(name) then
-      copy[name] = setmetatable({}, { __tojson = function() return ("%.1f"):format(value) end })
-    end
+    copy[name] = name == "rope_scaling" and type(value) == "table" and value ~= json.null and with_floats(value)
+      or value
+    if type(value) == "number" and is_float(name) then copy[name] = json.real(value) end
   end
   return json.object(copy)
 end
 
 ---@param object table
+---@param original? string The text that the object was read from. Its order of keys and its types of number are kept.
 ---@return string
-function documents.encode(object) return json.encode(with_floats(object), true) .. "\n" end
+function documents.encode(object, original) return json.encode(with_floats(object), true, original) .. "\n" end
 
 return documents

@@ -1,14 +1,15 @@
 -- Requests to the hub. Redirects are followed here rather than by libcurl, so that one rule decides who gets the token.
-local check = require "moe.check"
+local check = require "moe.util.check"
 local core = require "moe.core"
-local files = require "moe.io.files"
-local folders = require "moe.io.folders"
-local variables = require "moe.hf.variables"
+local files = require "moe.formats.files"
+local folders = require "moe.formats.folders"
+local progress = require "moe.hf.progress"
 local version = require "moe.version"
 
 local download = {}
 
-local MOST_REDIRECTS, MOST_IDLE_TRIES, LEAST_SHOWN_BYTES = 10, 3, 2 ^ 20
+local MAX_REDIRECTS, MAX_LISTING_BYTES = 20, 2 ^ 22
+local MAX_RETRIES, MAX_BACKOFF, MAX_WAIT, RETRY_TIMEOUT = 5, 8, 600, 60 -- The last three are in seconds.
 
 local function http()
   local loaded, module = pcall(require, "moe.http")
@@ -16,11 +17,14 @@ local function http()
   return module --[[@as moe.http]]
 end
 
-local function origin_of(url) return url:match("^[^/]*//[^/?#]*"):lower() end
+local function origin_of(url)
+  local origin = url:match("^[^/]*//[^/?#]*"):lower()
+  return origin:match("^(https:.*):443$") or origin:match("^(http:.*):80$") or origin
+end
 
--- Returns the last response, or nil and the cause. `is_enough` may end it at a redirect.
+-- Returns the last response; or nil, the cause, and whether a retry is pointless. `is_enough` may end it at a redirect.
 local function follow(client, url, request, is_enough)
-  for _ = 0, MOST_REDIRECTS do
+  for _ = 0, MAX_REDIRECTS do
     local headers = { "User-Agent: luamoe/" .. version, "Accept-Encoding: identity", request.range }
     if client.token and origin_of(url) == origin_of(client.endpoint) then
       headers[#headers + 1] = "Authorization: Bearer " .. client.token
@@ -28,11 +32,57 @@ local function follow(client, url, request, is_enough)
     local response, cause = http().request(url, headers, request.timeout, request.receive)
     if not (response and response.location) or (is_enough and is_enough(response)) then return response, cause end
     if not response.location:find(url:find("^https:") and "^https://" or "^https?://") then
-      return nil, "a redirect leads to a protocol that is not as safe"
+      return nil, "a redirect leads to a protocol that is not as safe", true
     end
     url = response.location
   end
-  return nil, "the redirects do not end"
+  return nil, "the redirects do not end", true
+end
+
+---Whether a status means that the same request may succeed later.
+---@param status integer
+---@return boolean
+function download.is_busy(status) return status == 408 or status == 429 or (status >= 500 and status ~= 501) end
+
+-- In seconds. The hub's RateLimit header gives the requests that remain, and the time until there are more.
+local function requested_wait(response)
+  local headers = response and response.headers or {}
+  local reset = response
+    and response.status == 429
+    and (headers.ratelimit or ""):match(";%s*r%s*=%s*0%s*;%s*t%s*=%s*(%d+)")
+  return tonumber(reset or (headers["retry-after"] or ""):match("^%d+$"))
+end
+
+local function failure_of(response, cause) return response and ("it answers %d"):format(response.status) or cause end
+
+-- Waits before a request's next retry, and returns whether there is to be one.
+local function wait_to_retry(client, retry, response, cause)
+  local requested = requested_wait(response)
+  local seconds = requested and requested + 1 or math.min(2 ^ (retry - 1), MAX_BACKOFF)
+  if retry > MAX_RETRIES or seconds > MAX_WAIT then return false end
+  local text = "luamoe: %s: %s; retry %d of %d in %d s\n"
+  io.stderr:write(text:format(client.host, failure_of(response, cause), retry, MAX_RETRIES, seconds))
+  http().sleep(seconds)
+  return true
+end
+
+-- Repeats a request while the server is busy or out of reach, and `may_retry` agrees.
+local function with_retries(client, request, may_retry)
+  local retry, timeout = 0, client.look_up_timeout
+  while true do
+    local response, cause, is_final = request(timeout)
+    if is_final or (response and not download.is_busy(response.status)) then return response, cause end
+    retry, timeout = retry + 1, math.max(timeout, RETRY_TIMEOUT)
+    if not (may_retry(response ~= nil) and wait_to_retry(client, retry, response, cause)) then
+      return response, cause
+    end
+  end
+end
+
+-- The size of the file that an answer holds whole. That of a compressed answer says nothing about it.
+local function size_in(response)
+  local is_plain = (response.headers["content-encoding"] or "identity") == "identity"
+  return response.status == 200 and is_plain and tonumber(response.headers["content-length"]) or nil
 end
 
 ---@class moe.hf.Found
@@ -41,19 +91,23 @@ end
 ---@field commit? string
 ---@field etag? string For a large file, its SHA-256.
 ---@field size? integer
+---@field wait? integer The seconds that a busy server asks for.
 
----What the hub says of a file. For a large one it says so in the redirect to its storage.
+---What the hub says of a file. For a large one it says so in the redirect to its storage, which may refuse a HEAD.
 ---@param client moe.hf.Client
 ---@param url string
+---@param may_retry fun(is_busy: boolean): boolean
 ---@return moe.hf.Found?
 ---@return string? cause
-function download.look_up(client, url)
+function download.look_up(client, url, may_retry)
   local commit
   local function is_enough(redirect)
     commit = commit or redirect.headers["x-repo-commit"]
-    return redirect.headers["x-linked-etag"] and redirect.headers["x-linked-size"]
+    local leaves_hub = origin_of(redirect.location) ~= origin_of(url)
+    return commit and (redirect.headers["x-linked-etag"] or leaves_hub and redirect.headers.etag)
   end
-  local response, cause = follow(client, url, { timeout = client.look_up_timeout }, is_enough)
+  local function request(timeout) return follow(client, url, { timeout = timeout }, is_enough) end
+  local response, cause = with_retries(client, request, may_retry)
   if not response then return nil, cause end
   local headers = response.headers
   local etag = headers["x-linked-etag"] or headers.etag
@@ -61,28 +115,32 @@ function download.look_up(client, url)
     status = response.status,
     code = headers["x-error-code"],
     commit = commit or headers["x-repo-commit"],
-    etag = etag and etag:match('"(.*)"') or etag,
-    size = tonumber(headers["x-linked-size"] or headers["content-length"]),
+    etag = etag and (etag:match('"(.*)"') or etag:gsub("^W/", "")),
+    size = tonumber(headers["x-linked-size"]) or size_in(response),
+    wait = requested_wait(response),
   }
 end
 
--- Returns the function that shows how far a download is: as a bar on a terminal, and elsewhere as a line now and then.
-local function progress(label, size)
-  if size < LEAST_SHOWN_BYTES or variables.is_on("HF_HUB_DISABLE_PROGRESS_BARS") then
-    return function() end
+---A short answer of the hub's API.
+---@param client moe.hf.Client
+---@param url string
+---@param may_retry fun(is_busy: boolean): boolean
+---@return moe.Response?
+---@return string body Without a response, the cause.
+function download.get(client, url, may_retry)
+  local parts
+  local function request(timeout)
+    local size = 0
+    parts = {}
+    local function receive(bytes, response)
+      size = size + #bytes
+      if size > MAX_LISTING_BYTES then check.fail("%s sends a list of files of over 4 MiB", client.host) end
+      if response.status == 200 then parts[#parts + 1] = bytes end
+    end
+    return follow(client, url, { timeout = timeout, receive = receive })
   end
-  local width, started, shown_at, first = core.terminal_width(2), core.clock(), -math.huge, nil
-  return function(done)
-    local now = core.clock()
-    if done < size and now - shown_at < (width and 0.1 or 5) then return end
-    shown_at, first = now, first or done
-    local speed = (done - first) / 1e6 / math.max(now - started, 1e-3)
-    local line = ("%s: %.0f of %.0f MB, %.1f MB/s"):format(label:gsub("%c", " "), done / 1e6, size / 1e6, speed)
-    if not width then return io.stderr:write(line, "\n") end
-    local filled = math.floor(24 * done / size)
-    line = ("[%s%s] %s"):format(("#"):rep(filled), ("."):rep(24 - filled), line)
-    io.stderr:write("\r", line:sub(1, width - 1), "\27[K", done == size and "\n" or "")
-  end
+  local response, cause = with_retries(client, request, may_retry)
+  return response, cause or table.concat(parts)
 end
 
 local function size_of(path)
@@ -92,7 +150,7 @@ local function size_of(path)
   return size
 end
 
--- Asks once for what the partial file lacks. Returns nothing if the answer came whole, and else the cause.
+-- Asks once for what the partial file lacks. Returns what `follow` does.
 local function continue(client, url, partial, size, show)
   local done, file = size_of(partial), nil
   local function receive(bytes, response)
@@ -103,7 +161,9 @@ local function continue(client, url, partial, size, show)
       file, done = files.open(partial, from == 0 and "wb" or "ab"), from == 0 and 0 or done
     end
     done = done + #bytes
-    if done > size then error(("the server sent more than the %.0f bytes that it announced"):format(size), 0) end
+    if size and done > size then
+      error(("the server sent more than the %.0f bytes that it announced"):format(size), 0)
+    end
     local written, cause = file:write(bytes)
     if not written then error(("cannot write %s: %s"):format(partial, cause), 0) end
     show(done)
@@ -112,11 +172,27 @@ local function continue(client, url, partial, size, show)
     if file then file:close() end
   end
   local range = done > 0 and ("Range: bytes=%.0f-"):format(done) or nil
-  local response, cause = check.finally(
-    close,
-    pcall(follow, client, url, { timeout = client.download_timeout, range = range, receive = receive })
-  )
-  return cause or response.status >= 300 and ("the server answers %d"):format(response.status) or nil
+  local request = { timeout = client.download_timeout, range = range, receive = receive }
+  return check.finally(close, pcall(follow, client, url, request))
+end
+
+-- Returns nothing once the partial file is complete, and else the cause. Without a size, an unbroken answer is the end.
+local function complete(client, url, partial, size, show)
+  local longest, retry = size_of(partial), 0
+  while size_of(partial) ~= size do
+    local response, cause, is_final = continue(client, url, partial, size, show)
+    local status = response and response.status
+    if size_of(partial) == size or (status and status < 300 and not size) then return nil end
+    if status and status < 300 then
+      response, cause = nil, "the answer was short"
+    end
+    if status == 416 then os.remove(partial) end -- The server cannot send the rest, so start again.
+    if is_final or (response and status ~= 416 and not download.is_busy(status)) then
+      return failure_of(response, cause)
+    end
+    retry, longest = size_of(partial) > longest and 0 or retry + 1, math.max(longest, size_of(partial))
+    if retry > 0 and not wait_to_retry(client, retry, response, cause) then return failure_of(response, cause) end
+  end
 end
 
 ---Downloads to PATH.incomplete, going on from what is there, and gives the file its name only once it has the
@@ -127,16 +203,12 @@ end
 ---@param path string
 ---@param label string
 function download.fetch(client, url, found, path, label)
-  local partial, size = path .. ".incomplete", found.size or check.fail("%s gives no size for %s", client.host, label)
-  if size_of(partial) > size then os.remove(partial) end
-  local show, most, idle_tries = progress(label, size), size_of(partial), 0
-  while size_of(partial) < size do
-    local cause = continue(client, url, partial, size, show) or "the answer was short"
-    idle_tries, most = size_of(partial) > most and 0 or idle_tries + 1, math.max(most, size_of(partial))
-    if idle_tries == MOST_IDLE_TRIES then
-      local text = "downloading %s stopped after %.0f of %.0f bytes, and the next try goes on from there: %s"
-      check.fail(text, label, size_of(partial), size, cause)
-    end
+  local partial, size = path .. ".incomplete", found.size
+  if size and size_of(partial) > size then os.remove(partial) end
+  local failure = complete(client, url, partial, size, progress(label, size))
+  if failure then
+    local text = "downloading %s from %s stopped after %.0f%s bytes, and the next try goes on from there: %s"
+    check.fail(text, label, client.host, size_of(partial), size and (" of %.0f"):format(size) or "", failure)
   end
   if #found.etag == 64 and not found.etag:find("%X") and http().sha256(partial) ~= found.etag:lower() then
     os.remove(partial)
@@ -151,7 +223,8 @@ end
 ---@param path string
 ---@param fn fun()
 function download.locked(path, fn)
-  local file = files.open(path, "ab")
+  -- In a shared cache the lock may be another user's file, which can still be opened for reading.
+  local file = io.open(path, "ab") or io.open(path, "rb") or files.open(path, "ab")
   local locked, cause = core.lock_file(file)
   if not locked then check.warn(("cannot lock %s: %s"):format(path, cause)) end
   check.finally(function() file:close() end, pcall(fn))

@@ -1,22 +1,23 @@
--- How many weights a config.json asks for, worked out before any is allocated. Norms and biases are left out.
-local check = require "moe.check"
-local families = require "moe.models.decoder.families"
+-- How many weights a config.json asks for, worked out before any is allocated.
+local check = require "moe.util.check"
+local tree = require "moe.nn.tree"
 
 local sizes = {}
 
----@param path string
----@param options table
----@return number
-function sizes.of_decoder(path, options)
-  local c = families.resolve(path, options)
-  local layers, dense = c.num_hidden_layers, #c.mlp_only_layers
-  local attention = 2 * (c.num_attention_heads + c.num_key_value_heads) * c.head_dim
-  local rows = c.vocab_size + layers * attention + (dense > 0 and dense * 3 * c.intermediate_size or 0)
-  if dense < layers then
-    rows = rows + (layers - dense) * 3 * (c.num_experts * c.moe_intermediate_size + c.shared_expert_intermediate_size)
+local function elements_in(value, seen)
+  if check.is_tensor(value) then return value:numel() end
+  if seen[value] then return 0 end
+  seen[value] = true
+  local body, count = type(value) == "userdata" and debug.getfenv(value) or value, 0
+  for _, key in ipairs(tree.keys(body)) do
+    count = count + (tree.is_transient(value, key) and 0 or elements_in(body[key], seen))
   end
-  return rows * c.hidden_size
+  return count
 end
+
+---@param built moe.Module One that has placeholders for its parameters.
+---@return number
+function sizes.of_model(built) return elements_in(built, {}) end
 
 local function sides_of(path, options, name)
   local sides = type(options[name]) == "table" and options[name] or { options[name], options[name] }

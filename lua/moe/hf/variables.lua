@@ -1,7 +1,7 @@
 -- The environment variables of the Hugging Face clients.
-local check = require "moe.check"
+local check = require "moe.util.check"
 local core = require "moe.core"
-local files = require "moe.io.files"
+local files = require "moe.formats.files"
 
 local variables = {}
 
@@ -10,9 +10,29 @@ local function get(name)
   return value ~= "" and value or nil
 end
 
+-- Replaces a leading ~ or ~USER. As in Python, an unknown user or variable stays as it is written.
+local function expand_user(path)
+  return (
+    path:gsub(
+      "^~([^/]*)",
+      function(user) return user == "" and (get("HOME") or core.home_of()) or core.home_of(user) end
+    )
+  )
+end
+
+local function expand_variables(path)
+  return (
+    path:gsub("%$({?)([%w_]+)(}?)", function(opening, name, closing)
+      local value = os.getenv(name)
+      if value and opening == "" then return value .. closing end
+      return closing == "}" and value
+    end)
+  )
+end
+
 local function get_path(name)
   local path = get(name)
-  return path and path:gsub("^~%f[/%z]", function() return get("HOME") end)
+  return path and expand_user(expand_variables(expand_user(path)))
 end
 
 ---@param name string
@@ -22,14 +42,17 @@ function variables.is_on(name)
 end
 
 local function home()
-  return get_path("HF_HOME") or (get_path("XDG_CACHE_HOME") or (get("HOME") or ".") .. "/.cache") .. "/huggingface"
+  return get_path("HF_HOME") or (get_path("XDG_CACHE_HOME") or expand_user("~/.cache")) .. "/huggingface"
 end
 
+---@param given? string The option `cache_dir`.
 ---@return string
-function variables.cache() return get_path("HF_HUB_CACHE") or get_path("HUGGINGFACE_HUB_CACHE") or home() .. "/hub" end
+function variables.cache(given)
+  if given then return given == "" and "." or expand_user(given) end
+  return get_path("HF_HUB_CACHE") or get_path("HUGGINGFACE_HUB_CACHE") or home() .. "/hub"
+end
 
 local function stored_token()
-  if variables.is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN") then return nil end
   local path = get_path("HF_TOKEN_PATH") or home() .. "/token"
   return get("HF_TOKEN")
     or get("HUGGING_FACE_HUB_TOKEN")
@@ -39,7 +62,9 @@ end
 
 -- No message may show the token, not even one that refuses it.
 local function clean_token(token)
-  if token == nil then token = stored_token() end
+  if token == true or (token == nil and not variables.is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")) then
+    token = stored_token()
+  end
   if not token then return nil end
   token = type(token) == "string" and token:match("^%s*(.-)%s*$")
   if not token or token:find("[^!-~]") then check.fail("the access token must be one word of ASCII") end
@@ -53,7 +78,7 @@ end
 ---@field look_up_timeout number In seconds without progress.
 ---@field download_timeout number
 
----@param token? string|false False sends none.
+---@param token? string|boolean False sends none, and true the stored one.
 ---@return moe.hf.Client
 function variables.client(token)
   local endpoint = (get("HF_ENDPOINT") or "https://huggingface.co"):gsub("/+$", "")

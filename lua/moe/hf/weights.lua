@@ -1,8 +1,7 @@
 -- The weights of a checkpoint: one safetensors file, or the shards that an index lists.
-local check = require "moe.check"
+local check = require "moe.util.check"
 local documents = require "moe.hf.documents"
-local layout = require "moe.hf.layout"
-local safetensors = require "moe.io.safetensors"
+local safetensors = require "moe.formats.safetensors"
 
 ---@class moe.hf.Weights
 ---@field name string What errors call it.
@@ -41,32 +40,48 @@ local function add_file(self, name, path)
   return self._files[name]
 end
 
-local function add_shards(self, source, index)
+local function add_shards(self, source, index_name, index)
   local weight_map = read_index(index)
   for _, tensor in ipairs(check.sorted_keys(weight_map)) do
     local name = weight_map[tensor]
     local path = self._files[name] or source:find(name)
-    if not path then check.fail("%s lacks the shard %s, which %s lists", self.name, check.describe(name), INDEX) end
+    if not path then
+      check.fail("%s lacks the shard %s, which %s lists", self.name, check.describe(name), index_name)
+    end
     local file = self._files[name] or add_file(self, name, path)
     if not file.tensors[tensor] then
-      check.fail("%s lacks the tensor %s, which %s puts there", file.path, tensor, INDEX)
+      check.fail("%s lacks the tensor %s, which %s puts there", file.path, tensor, index_name)
     end
     self._file_of[tensor] = file
   end
 end
 
-local function open_files(self, source)
-  local single = source:find(SINGLE)
-  if single then
-    local file = add_file(self, SINGLE, single)
-    for tensor in pairs(file.tensors) do
-      self._file_of[tensor] = file
-    end
-    return
+local function add_single(self, name, path)
+  local file = add_file(self, name, path)
+  for tensor in pairs(file.tensors) do
+    self._file_of[tensor] = file
   end
+end
+
+local function open_named(self, source, name)
+  local is_index = stays_inside(name) and name:find("%.safetensors%.index%.json$")
+  local is_known = is_index or stays_inside(name) and name:find("%.safetensors$")
+  local path = is_known and source:find(name)
+  if not path then
+    local problem = is_known and "is missing" or "is no safetensors file or index within the folder"
+    check.fail("%s: transformers_weights in config.json is %s, which %s", self.name, check.describe(name), problem)
+  end
+  if is_index then return add_shards(self, source, name, path) end
+  add_single(self, name, path)
+end
+
+local function open_files(self, source, name)
+  if name then return open_named(self, source, name) end
+  local single = source:find(SINGLE)
+  if single then return add_single(self, SINGLE, single) end
   local index = source:find(INDEX)
   if not index then check.fail("%s has neither %s nor %s; no other format is read", self.name, SINGLE, INDEX) end
-  add_shards(self, source, index)
+  add_shards(self, source, INDEX, index)
 end
 
 ---@param name string
@@ -105,23 +120,28 @@ end
 ---@return boolean
 function Weights:are_equal(a, b) return self._file_of[a]:crc32(a) == self._file_of[b]:crc32(b) end
 
----Fills what this rank holds of an entry's parts. The rest is never read.
----@param entry moe.hf.Entry
-function Weights:read(entry)
-  local offset = 0
-  for _, part in ipairs(entry.parts) do
-    local held, slice = layout.held(part)
-    if held then self._file_of[entry.name]:read_run(entry.name, offset, held, slice) end
-    offset = offset + layout.count(part.shape)
-  end
+---Fills a tensor with elements that follow one another in a stored one, as `moe.SafetensorsFile:read_run` does.
+---@param name string
+---@param offset integer The first element, counted from 0.
+---@param destination moe.Tensor
+---@param slice? moe.Placement Where `destination` lies in the tensor that starts at `offset`.
+function Weights:read_run(name, offset, destination, slice)
+  self._file_of[name]:read_run(name, offset, destination, slice)
 end
+
+---@param name string
+---@param offset integer
+---@param count integer
+---@return string
+function Weights:read_bytes(name, offset, count) return self._file_of[name]:read_bytes(name, offset, count) end
 
 ---Calls `use` with the weights of a source, and closes their files afterwards.
 ---@generic T
 ---@param source moe.hf.Source
+---@param name? string The file or the index, where config.json names one.
 ---@param use fun(weights: moe.hf.Weights): T
 ---@return T
-return function(source, use)
+return function(source, name, use)
   local self = setmetatable({ name = source.name, _files = {}, _file_of = {} }, Weights)
   local function close()
     for _, file in pairs(self._files) do
@@ -131,7 +151,7 @@ return function(source, use)
   return check.finally(
     close,
     pcall(function()
-      open_files(self, source)
+      open_files(self, source, name)
       return use(self)
     end)
   )

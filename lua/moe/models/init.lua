@@ -4,5 +4,6 @@ return {
   WideNet = require "moe.models.widenet",
   ViT = require("moe.models.vit").new,
   Decoder = require "moe.models.decoder",
+  register_family = require("moe.models.decoder.families").register,
   KVCache = require "moe.models.decoder.cache",
 }

@@ -1,5 +1,5 @@
 local Module = require "moe.nn.module"
-local check = require "moe.check"
+local check = require "moe.util.check"
 local core = require "moe.core"
 local parameter = require "moe.nn.parameter"
 
@@ -8,7 +8,7 @@ local function pair(name, size)
   return check.value("Patches", name, "count", size[1]), check.value("Patches", name, "count", size[2])
 end
 
----Cuts pictures into patches, row by row, and maps each to a token. Pixels left over at the edges are unused.
+---Cuts images into patches, row by row, and maps each to a token. Pixels left over at the edges are unused.
 ---@class moe.models.Patches: moe.Module
 ---@field weight moe.Tensor [d_model, channels, patch height, patch width]
 ---@field bias moe.Tensor
@@ -32,7 +32,7 @@ end
 ---@nodoc
 function Patches:forward(images)
   local shape, wanted = check.value("Patches", "the input", "tensor", images):shape(), table.concat(self.picture, ", ")
-  if #shape ~= 4 or table.concat(shape, ", ", 2) ~= wanted or not images.dtype:find("float") then
+  if #shape ~= 4 or table.concat(shape, ", ", 2) ~= wanted or not images:is_floating_point() then
     check.fail(
       "Patches: the input must be floats [batch, %s], not %s %s",
       wanted,

@@ -1,13 +1,14 @@
--- What the vision transformers share: all but what lies inside their blocks.
+-- The base of the vision MoE models. A subclass supplies each block's attention and feed-forward layer.
 local Patches = require "moe.models.patches"
 local autograd = require "moe.autograd"
-local check = require "moe.check"
+local check = require "moe.util.check"
 local collect = require "moe.routing.collect"
 local core = require "moe.core"
 local nn = require "moe.nn"
 local parameter = require "moe.nn.parameter"
-local presets = require "moe.policy"
-local spreads = require "moe.parallel.spread"
+local presets = require "moe.routing.presets"
+local schemas = require "moe.util.schemas"
+local shardings = require "moe.experts.parallel.sharding"
 
 local vision = {}
 
@@ -29,6 +30,7 @@ vision.OPTIONS = check.merge(parameter.PLACE, {
   drop_rate = { "rate", 0.1 },
   drop_path = { "rate", 0 },
 })
+schemas.register(vision.OPTIONS, "moe.models.ViTMoE")
 
 ---A copy of the model's settings for a feed-forward layer.
 ---@param o table
@@ -40,15 +42,14 @@ function vision.feed_options(o)
   return feed
 end
 
----The same for experts. Ranks hold whole ones unless the mesh asks for slices, or only `d_ff` divides between them.
+---The same for experts. They follow the mesh, or are tensor-parallel if only `d_ff` divides evenly.
 ---@param o table
 ---@return table
 function vision.expert_options(o)
-  local group, mode = spreads.group()
-  if group and mode == "expert" and o.num_experts % group.size ~= 0 then
+  local group, mode = shardings.group(), shardings.mode_for(o.num_experts)
+  if group and mode and o.d_ff % group.size ~= 0 then
     local text = "neither num_experts = %d nor d_ff = %d can be divided between %d ranks"
-    if o.d_ff % group.size ~= 0 then check.fail(text, o.num_experts, o.d_ff, group.size) end
-    mode = "tensor"
+    check.fail(text, o.num_experts, o.d_ff, group.size)
   end
   return check.merge(vision.feed_options(o), { num_experts = o.num_experts, parallel = mode })
 end

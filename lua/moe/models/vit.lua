@@ -1,10 +1,12 @@
 local Patches = require "moe.models.patches"
-local check = require "moe.check"
+local check = require "moe.util.check"
 local collect = require "moe.routing.collect"
 local core = require "moe.core"
-local image = require "moe.data.image"
+local image_processor = require "moe.models.image_processor"
+local nested = require "moe.util.nested"
 local nn = require "moe.nn"
 local parameter = require "moe.nn.parameter"
+local schemas = require "moe.util.schemas"
 
 local Layer = nn.Module:extend("ViTLayer")
 
@@ -52,6 +54,7 @@ local OPTIONS = check.merge(parameter.PLACE, {
   hidden_dropout_prob = { "rate", 0 },
   attention_probs_dropout_prob = { "rate", 0 },
 })
+schemas.register(OPTIONS, "moe.models.ViT")
 
 function ViT:init(options)
   local config = check.options("ViT", OPTIONS, options)
@@ -59,6 +62,7 @@ function ViT:init(options)
   local patches = { img_size = config.image_size, patch_size = config.patch_size, in_chans = config.num_channels }
   config.model_type, config.dtype, config.device = "vit", nil, nil
   self.config, self.preprocessor_config, self.id2label = config, {}, {}
+  self._built_from = nested.copy(config)
   self.patches = Patches(check.merge(place, patches, { d_model = width }))
   self.cls_token = parameter.placed(place, { 1, 1, width }, { normal = 0.02 })
   local tokens = self.patches.rows * self.patches.columns + 1
@@ -89,20 +93,13 @@ function ViT:forward(pixel_values)
   return self.classifier(self.layernorm(features:select(2, 1))), plans.loss
 end
 
-local PREPROCESSING =
-  { do_rescale = true, rescale_factor = 1 / 255, do_normalize = true, image_mean = 0.5, image_std = 0.5 }
-
----Reads a picture as the model expects it: stretched to its size, rescaled and normalized.
+---Reads an image, and resizes, crops and normalizes it as `preprocessor_config` says.
 ---@param path string A PNG or JPEG file.
 ---@return moe.Tensor pixel_values [1, channels, height, width]
 function ViT:preprocess(path)
-  local o, device = check.merge(PREPROCESSING, self.preprocessor_config), self.cls_token.device
   local channels, height, width = unpack(self.patches.picture)
-  local function by_channel(values) return core.tensor(values, "float32", device):view(-1, 1, 1) end
-  local pixels = image.read(path, { size = { height, width }, fit = "stretch", channels = channels }):to(device):float()
-  if o.do_rescale then pixels = pixels * o.rescale_factor end
-  if o.do_normalize then pixels = (pixels - by_channel(o.image_mean)) / by_channel(o.image_std) end
-  return pixels:unsqueeze(1)
+  local settings = image_processor.with_size(self.preprocessor_config, height, width)
+  return image_processor.apply(settings, path, channels):to(self.cls_token.device):unsqueeze(1)
 end
 
 return {

@@ -1,5 +1,5 @@
 -- A vision transformer in which every second feed-forward layer is a mixture of experts.
-local check = require "moe.check"
+local check = require "moe.util.check"
 local nn = require "moe.nn"
 local vision = require "moe.models.vision"
 

@@ -1,8 +1,9 @@
 -- WideNet: a vision transformer whose blocks all use one attention layer and one set of experts. Each block keeps its
 -- own norms and its own gate.
-local Experts = require "moe.routing.experts"
-local check = require "moe.check"
+local Experts = require "moe.experts.stacked"
+local check = require "moe.util.check"
 local nn = require "moe.nn"
+local schemas = require "moe.util.schemas"
 local vision = require "moe.models.vision"
 
 local Shared = nn.Module:extend("Shared")
@@ -16,6 +17,7 @@ end
 local WideNet = vision.Model:extend("WideNet")
 
 local OPTIONS = check.merge(vision.OPTIONS, { d_ff = { "count", 4096 } })
+schemas.register(OPTIONS, "moe.models.WideNet")
 
 function WideNet:init(options)
   local o = check.options("WideNet", OPTIONS, options)

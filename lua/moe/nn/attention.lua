@@ -1,8 +1,9 @@
 local Linear = require "moe.nn.linear"
 local Module = require "moe.nn.module"
-local check = require "moe.check"
+local check = require "moe.util.check"
 local core = require "moe.core"
 local parameter = require "moe.nn.parameter"
+local schemas = require "moe.util.schemas"
 
 ---Multi-head self-attention. `qkv` gives its values in the order [q, k, v][head][d_kv].
 ---@class moe.nn.SelfAttention: moe.Module
@@ -23,6 +24,7 @@ local OPTIONS = check.merge(parameter.PLACE, {
   bias = { "boolean", true },
   dropout = { "rate", 0 },
 })
+schemas.register(OPTIONS, "moe.nn.SelfAttention")
 
 function SelfAttention:init(options)
   local o = check.options("SelfAttention", OPTIONS, options)
@@ -34,6 +36,7 @@ function SelfAttention:init(options)
 end
 
 local CALL = { mask = { "tensor" } }
+schemas.register(CALL, "nn.SelfAttention:forward")
 
 ---@param x moe.Tensor [batch, positions, d_model]
 ---@param options? { mask: moe.Tensor? } The mask broadcasts to [batch, heads, positions, positions].
@@ -45,7 +48,7 @@ function SelfAttention:forward(x, options)
   end
   local heads = self.qkv(x):view(shape[1], shape[2], 3 * self.num_heads, self.d_kv):split(self.num_heads, 3)
   local q, k, v = heads[1]:transpose(2, 3), heads[2]:transpose(2, 3), heads[3]:transpose(2, 3)
-  local mixed = core.attention(q, k, v, mask, self.causal, nil, self.training and self.dropout or 0)
+  local mixed = core.ops.attention(q, k, v, mask, self.causal, nil, self.training and self.dropout or 0)
   return self.out(mixed:transpose(2, 3):flatten(3))
 end
 

@@ -1,5 +1,6 @@
 -- Functions that run before and after a module's forward.
-local check = require "moe.check"
+local check = require "moe.util.check"
+local limit_arguments = require("moe.util.arguments").limit
 
 ---What `register_forward_hook` and `register_forward_pre_hook` return.
 ---@class moe.Hook
@@ -7,7 +8,7 @@ local check = require "moe.check"
 ---@field package _fn function
 ---@field package _early boolean
 local Hook = {}
-Hook.__index = Hook
+Hook.__index, Hook.__fields_to_copy = Hook, check.merge
 
 local hooks = {}
 
@@ -23,6 +24,8 @@ end
 
 ---Takes the hook off its module.
 function Hook:remove() relist(self._module, self) end
+
+limit_arguments(Hook)
 
 ---@param module moe.Module
 ---@param fn function

@@ -1,11 +1,11 @@
 -- Modules: callable tables whose fields are parameters, other modules, or lists of those.
 local autograd = require "moe.autograd"
-local balancer = require "moe.parallel.rebalance"
-local capture = require "moe.capture"
-local check = require "moe.check"
+local callers = require "moe.nn.callers"
+local check = require "moe.util.check"
+local clone = require "moe.nn.clone"
 local core = require "moe.core"
 local hooks = require "moe.nn.hooks"
-local pass = require "moe.pass"
+local schemas = require "moe.util.schemas"
 local tree = require "moe.nn.tree"
 
 ---The base of every layer and model.
@@ -17,17 +17,17 @@ local tree = require "moe.nn.tree"
 ---@field init fun(self, ...)
 ---@field forward fun(self, ...): ...
 ---@field summary? fun(self): string Its settings, for printing.
+---@field _prepare_load? fun(self, path: string, own: table, given: table): fun()? A hook of `load_state_dict`. It may
+---take entries out of both states. What it returns is called once they are known to fit, before any tensor is copied.
+---@field _save_layout? fun(self, world: moe.Group): table? A hook of `moe.save`, on all ranks: its entry in the index.
+---@field _load_layout? fun(self, world: moe.Group, saved: table): moe.LayoutChange? The hook of `moe.load` for that.
+---@field _remake? fun(self, tensors: table): userdata, table? For `clone` of a userdata: a new one over these tensors,
+---and the tensors that it has made itself.
 ---@field [string|integer] any
 ---@overload fun(...): ...
 local Module = { class_name = "Module", training = true }
 
-local function call(module, ...)
-  local context = pass.current
-  if context then context.called[#context.called + 1] = module end
-  if capture.current then capture.current:depend_on_fields(module, "training", "_hooks") end
-  if module._hooks then return hooks.call(module, ...) end
-  return module:forward(...)
-end
+local call = callers.call
 
 local function construct(class, ...)
   local module = class._allocate and class:_allocate() or setmetatable({}, class)
@@ -66,7 +66,7 @@ function Module:adopt(metatable)
     if fixed[key] then check.fail("%s: '%s' cannot be replaced; change a tensor with copy_", class.class_name, key) end
     debug.getfenv(userdata)[key] = value
   end
-  metatable.__call, metatable.__tostring = call, tree.format
+  metatable.__call, metatable.__tostring, metatable.is_module_type = call, tree.format, true
   return function(userdata, fields, subclass)
     local body = setmetatable({}, subclass or class)
     for _, field in ipairs(fields) do
@@ -83,7 +83,7 @@ end
 function Module:register_buffer(name, tensor, persistent)
   self[check.value("register_buffer", "the name", "string", name)] =
     check.value("register_buffer", "the buffer", "tensor", tensor)
-  tree.mark_buffer(self, name, persistent ~= false)
+  tree.mark_buffer(self, name, persistent == nil or check.value("register_buffer", "persistent", "boolean", persistent))
 end
 
 ---Has `hook(module, arguments, results...)` called after each call of the module, a repeat under recompute included.
@@ -149,6 +149,7 @@ function Module:state_dict()
 end
 
 local LOAD = { strict = { "boolean", true } }
+schemas.register(LOAD, "Module:load_state_dict")
 
 ---Copies tensors in by name, once all of them have been found to fit. Unless `strict` is false, the names must match.
 ---@param state table<string, moe.Tensor>
@@ -156,15 +157,25 @@ local LOAD = { strict = { "boolean", true } }
 function Module:load_state_dict(state, options)
   local own, strict = self:state_dict(), check.options("load_state_dict", LOAD, options).strict
   state = check.merge(check.value("load_state_dict", "the state", "table", state))
-  local seat_experts = balancer.take_seats(self, own, state)
+  local preparations = {}
+  for name, module in self:named_modules() do
+    preparations[#preparations + 1] = module._prepare_load and module:_prepare_load(name, own, state) or nil
+  end
   tree.check_fit("load_state_dict", own, state, strict)
-  seat_experts()
+  for _, prepare_module in ipairs(preparations) do
+    prepare_module()
+  end
   autograd.no_grad(function()
     for name, tensor in pairs(own) do
       if state[name] and state[name] ~= tensor then tensor:copy_(state[name]) end
     end
   end)
 end
+
+---A copy with tensors of its own, which has no gradients and is sharded in the same way. What the original's parts
+---share, the copy's share too. Functions, with their upvalues, and objects other than modules are not copied.
+---@return self
+function Module:clone() return clone(self) end
 
 ---Clears the gradients of its parameters.
 function Module:zero_grad()
@@ -186,6 +197,7 @@ end
 ---@param training? boolean
 ---@return self
 function Module:train(training)
+  if training ~= nil then check.value("train", "the argument", "boolean", training) end
   for _, module in self:named_modules() do
     module.training = training ~= false
   end
@@ -202,10 +214,10 @@ function Module:eval() return self:train(false) end
 function Module:to(...)
   for _, target in ipairs { ... } do
     local probe = core.empty({ 0 }, "float32", "cpu"):to(target)
-    if not probe.dtype:find("float") then check.fail("to: a module must be float32 or bfloat16, not %s", target) end
+    if not probe:is_floating_point() then check.fail("to: a module must be float32 or bfloat16, not %s", target) end
     local is_dtype = probe.dtype == target
     for _, member in ipairs(tree.members(self, { parameter = true, buffer = true, transient = true })) do
-      local converts = member.value.dtype:find("float") and not member.keeps_float32
+      local converts = member.value:is_floating_point() and not member.keeps_float32
       if (converts or not is_dtype) and not core.cache_device(member.value) then member.value:to_(target) end
     end
     for _, module in self:named_modules() do

@@ -1,12 +1,15 @@
-local check = require "moe.check"
+local attributes = require "moe.tensor.attributes"
+local check = require "moe.util.check"
 local core = require "moe.core"
-local meshes = require "moe.parallel.mesh"
+local dtypes = require "moe.tensor.dtypes"
+local meshes = require "moe.distributed.mesh"
+local schemas = require "moe.util.schemas"
 
 local parameter = {}
 
 ---The options that every module with parameters takes.
 ---@type moe.Schema
-parameter.PLACE = { dtype = { { "float32", "bfloat16" }, "float32" }, device = { "string" } }
+parameter.PLACE = { dtype = { dtypes.floats, "float32" }, device = { "string" } }
 
 local OPTIONS = check.merge(parameter.PLACE, {
   constant = { "number" },
@@ -15,26 +18,31 @@ local OPTIONS = check.merge(parameter.PLACE, {
   slice = { "table" },
   replicas = { "any", "world" },
 })
+schemas.register(OPTIONS, "moe.nn.Parameter")
 
 local SLICE = {
   dim = { "integer", required = true },
   first = { "integer", required = true },
   length = { "natural", required = true },
   blocks = { "count", 1 },
+  rows = { "table" },
 }
+
+local ROWS = { first = { "integer", required = true }, length = { "count", required = true } }
 
 ---@class moe.ParameterOptions
 ---@field constant? number
 ---@field uniform? number Uniform between minus and plus this bound.
 ---@field normal? number Normal with this standard deviation.
----@field slice? { dim: integer, first: integer, length: integer, blocks: integer? } Hold only this part of each block.
+---@field slice? { dim: integer, first: integer, length: integer, blocks: integer?, rows: table? } Hold only this part
+---of each block, and with `rows = { first, length }` only that part of the first dimension.
 ---@field replicas? string|moe.Group The ranks that hold the same part: a group, or its name in the mesh.
 ---@field dtype? moe.DType
 ---@field device? string
 
 local function group_of(replicas)
   if getmetatable(replicas) == "moe.Group" then return replicas end
-  check.value("Parameter", "replicas, unless a group,", { "world", "data", "expert", "tensor", "mp", "self" }, replicas)
+  check.value("Parameter", "replicas, unless a group,", meshes.GROUPS, replicas)
   return replicas ~= "world" and meshes.required("Parameter")[replicas] or nil
 end
 
@@ -53,6 +61,7 @@ function parameter.new(shape, options)
     check.fail("Parameter: give only one of constant, uniform and normal")
   end
   local request = o.slice and check.options("Parameter: slice", SLICE, o.slice) or {}
+  request.rows = request.rows and check.options("Parameter: slice.rows", ROWS, request.rows)
   request.whole, request.group, request.dtype, request.device = shape, group_of(o.replicas), o.dtype, o.device
   if o.uniform then
     request.kind, request.shift, request.scale = "uniform", -o.uniform, 2 * o.uniform
@@ -64,14 +73,68 @@ function parameter.new(shape, options)
   return core.Parameter(request)
 end
 
+local shapes_only = false
+
+---Calls `build`, whose modules get placeholders that have the parameters' shapes, and take no memory and no random
+---numbers. Such modules can be inspected but not run.
+---@generic T
+---@param build fun(...): T
+---@param ... any
+---@return T
+function parameter.with_shapes_only(build, ...)
+  local function restore() shapes_only = false end
+  shapes_only = true
+  return check.finally(restore, pcall(build, ...))
+end
+
+local deferred ---@type table<moe.Tensor, fun()>?
+
+-- It takes the random number that the parameter would, so that later ones start as they would anyway.
+local function placeholder(shape, fill)
+  local random, held, slice = core.random_state(), { unpack(shape) }, fill.slice
+  if slice then held[slice.dim] = slice.length * (slice.blocks or 1) end
+  if slice and slice.rows then held[1] = slice.rows.length end
+  local tensor = parameter.new({}, { dtype = fill.dtype, device = fill.device }):detach():expand(held)
+  core.place(tensor, check.merge(slice or {}, { whole = shape, group = group_of(fill.replicas or "world") }))
+  assert(deferred)[tensor] = function()
+    local now = core.random_state()
+    core.set_random_state(random)
+    local made = check.finally(function() core.set_random_state(now) end, pcall(parameter.new, shape, fill))
+    core.set_stored_rows(tensor, nil, made)
+  end
+  return tensor:requires_grad_()
+end
+
+---Calls `build`, whose modules' matrices take no memory yet. Each must then be given stored rows, or be allocated.
+---@generic T
+---@param build fun(...): T
+---@param ... any
+---@return T
+---@return table<moe.Tensor, fun()> allocate For each such matrix, what makes it the parameter that it would have been.
+function parameter.with_deferred_matrices(build, ...)
+  local allocate = {}
+  deferred = allocate
+  return check.finally(function() deferred = nil end, pcall(build, ...)), allocate
+end
+
 ---A parameter with the type and the device of a module's options.
 ---@param place { dtype: moe.DType?, device: string? }
 ---@param shape integer[]
 ---@param fill moe.ParameterOptions
 ---@return moe.Tensor
 function parameter.placed(place, shape, fill)
+  if shapes_only then return core.zeros({}, place.dtype or "float32", place.device, 0):expand(shape) end
   fill.dtype, fill.device = place.dtype, place.device
-  return parameter.new(shape, fill)
+  return deferred and #shape >= 2 and placeholder(shape, fill) or parameter.new(shape, fill)
+end
+
+---Tells optimizers what a parameter is.
+---@param tensor moe.Tensor
+---@param mark "is_stack"|"is_table"
+---@return moe.Tensor tensor
+function parameter.marked(tensor, mark)
+  attributes.set(tensor, mark, true)
+  return tensor
 end
 
 return parameter

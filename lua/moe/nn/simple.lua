@@ -1,6 +1,6 @@
 -- Modules with no parameters of their own.
 local Module = require "moe.nn.module"
-local check = require "moe.check"
+local check = require "moe.util.check"
 local core = require "moe.core"
 
 local simple = {}
@@ -53,6 +53,14 @@ simple.Sequential = Sequential --[[@as fun(layers: (moe.Module|function)[]): moe
 
 function Sequential:init(...)
   local layers = type((...)) == "table" and not getmetatable((...)) and ... or { ... }
+  if layers == (...) and select(2, ...) ~= nil then
+    check.fail("Sequential: expected no more arguments, got %s", check.describe((select(2, ...))))
+  end
+  for i, key in ipairs(check.sorted_keys(layers)) do
+    if key ~= i then
+      check.fail("Sequential: the layers must be a list without gaps, but one has the key %s", check.describe(key))
+    end
+  end
   for i, layer in ipairs(layers) do
     self[i] = check.value("Sequential", "each layer", "callable", layer)
   end

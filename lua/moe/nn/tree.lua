@@ -1,35 +1,35 @@
 -- A module as a tree: finding, naming and printing its members.
-local check = require "moe.check"
+local check = require "moe.util.check"
 
 local tree = {}
 
-local field_order = setmetatable({}, { __mode = "k" }) -- Lua's tables forget the order in which fields were set.
-local buffer_kinds = setmetatable({}, { __mode = "k" })
 local fields_set = 0
-
-local MODULE_TYPES = { ["moe.Gate"] = true, ["moe.Experts"] = true, ["moe.CachedEmbeddingBag"] = true }
 
 -- In a name, the entries of a list count from 0, as in every checkpoint.
 local function label(key) return type(key) == "number" and tostring(key - 1) or tostring(key) end
 local function join(prefix, name) return prefix == "" and name or prefix .. "." .. name end
 local function body_of(module) return type(module) == "userdata" and debug.getfenv(module) or module end
 
+local function private_table(body, name)
+  if not rawget(body, name) then rawset(body, name, {}) end
+  return rawget(body, name)
+end
+
 ---@param value any
 ---@return boolean
 function tree.is_module(value)
   local class = getmetatable(value)
-  if type(class) == "string" then return MODULE_TYPES[class] == true end
+  if type(class) == "string" then return rawget(debug.getmetatable(value), "is_module_type") == true end
   return type(class) == "table" and rawget(class, "is_module_class") == true
 end
 
----A module's __newindex.
+---A module's __newindex. It numbers the fields, since Lua's tables forget the order in which they were set.
 ---@param module table
 ---@param key any
 ---@param value any
 function tree.add_field(module, key, value)
   fields_set = fields_set + 1
-  field_order[module] = field_order[module] or {}
-  field_order[module][label(key)] = fields_set
+  private_table(module, "_field_order")[label(key)] = fields_set
   rawset(module, key, value)
 end
 
@@ -37,16 +37,20 @@ end
 ---@param name string
 ---@param saved boolean
 function tree.mark_buffer(module, name, saved)
-  local body = body_of(module)
-  buffer_kinds[body] = buffer_kinds[body] or {}
-  buffer_kinds[body][name] = saved and "buffer" or "transient"
+  private_table(body_of(module), "_buffer_kinds")[name] = saved and "buffer" or "transient"
 end
+
+---Whether a field is a buffer that is not saved.
+---@param module any
+---@param key any
+---@return boolean
+function tree.is_transient(module, key) return (rawget(body_of(module), "_buffer_kinds") or {})[key] == "transient" end
 
 ---The fields that may hold members, in order. Those that start with "_" are private, and no part of the tree.
 ---@param body table
 ---@return any[]
 function tree.keys(body)
-  local keys, order = {}, field_order[body]
+  local keys, order = {}, rawget(body, "_field_order")
   for key, value in pairs(body) do
     local named = type(key) == "number" or (type(key) == "string" and key:sub(1, 1) ~= "_")
     if named and (type(value) == "table" or type(value) == "userdata") then keys[key] = true end
@@ -59,7 +63,8 @@ end
 local function kind_of(value, body, key)
   if tree.is_module(value) then return "module" end
   if not check.is_tensor(value) then return type(value) == "table" and not getmetatable(value) and "list" or nil end
-  local buffer = buffer_kinds[body] and buffer_kinds[body][key]
+  local kinds = rawget(body, "_buffer_kinds")
+  local buffer = kinds and kinds[key]
   return buffer or ((value:placement() or (value.is_leaf and value.requires_grad)) and "parameter" or nil)
 end
 
@@ -113,7 +118,7 @@ function tree.check_fit(owner, own, given, strict)
   end
 end
 
-local MOST_CHILDREN = 16
+local MAX_CHILDREN = 16
 
 -- A run of equal entries of a list is shown once, and a later equal of a large entry by reference.
 local function add_child(children, key, text)
@@ -141,9 +146,9 @@ local function describe(value, indent, seen)
   end
   local lines = {}
   for i, child in ipairs(children) do
-    if type(child.key) ~= "number" or i < MOST_CHILDREN - 1 or i == #children or #children <= MOST_CHILDREN then
+    if type(child.key) ~= "number" or i < MAX_CHILDREN - 1 or i == #children or #children <= MAX_CHILDREN then
       lines[#lines + 1] = ("\n%s  %s:%s"):format(indent, child.name, child.shown)
-    elseif i == MOST_CHILDREN - 1 then
+    elseif i == MAX_CHILDREN - 1 then
       lines[#lines + 1] = ("\n%s  ..."):format(indent)
     end
   end

@@ -1,6 +1,7 @@
 -- The gradient of the token-weighted mean loss over micro-batches and ranks.
-local check = require "moe.check"
+local check = require "moe.util.check"
 local core = require "moe.core"
+local gradients = require "moe.distributed.gradients"
 
 -- A function that gives each batch's arguments as a list, and then nil.
 local function reader(batches)
@@ -26,8 +27,8 @@ local function weighed(device, loss, count)
   return loss, count ~= 0 and core.full({}, "float32", device, count or 1) or nil
 end
 
--- Runs all the backward passes, but among ranks not the last, which is to overlap the reduction. To learn which one
--- that is, the next batch is read first.
+-- Runs forward and backward on each batch. Among ranks the last backward is left to the caller, to overlap the
+-- reduction, so each batch is read before the backward of the one before.
 local function run_batches(mesh, device, read, fn)
   local sums, batch, last, has_weight = core.zeros({ 2 }, "float32", device, 0), read(), {}, false
   while batch do
@@ -42,12 +43,12 @@ local function run_batches(mesh, device, read, fn)
   return sums, last, has_weight
 end
 
--- The collectives of a loss without weight leave gradients of zeros, where one rank would have none.
-local function reduce(leaves, mesh, last, has_weight, share)
+-- If no rank had a token, the gradients are cleared: the collectives have left zeros, where a single rank has none.
+local function reduce(leaves, bounds, mesh, last, has_weight, share)
   local own = core.tensor(has_weight, "bool", "cpu")
   if mesh.world:all_reduce(own, { purpose = "whether a step has tokens" }):item() then
-    local request = { leaves = leaves, scale = share, bucket_bytes = mesh.bucket_bytes, overlap = true }
-    return core.reduce_gradients(check.merge(last, request))
+    local request = gradients.request(mesh, leaves, bounds)
+    return core.reduce_gradients(check.merge(request, last, { scale = share, overlap = true }))
   end
   for _, leaf in ipairs(leaves) do
     core.set_grad(leaf, nil)
@@ -57,12 +58,13 @@ end
 ---Leaves the reduced gradient in `leaves`, which have none yet, and returns the loss. Any other leaf gains this rank's
 ---own gradient, whose mean over the ranks is that of the same loss.
 ---@param leaves moe.Tensor[]
+---@param bounds moe.Bounds
 ---@param mesh moe.Mesh
 ---@param device string
 ---@param batches any[]|function
 ---@param fn function
 ---@return moe.Tensor
-return function(leaves, mesh, device, batches, fn)
+return function(leaves, bounds, mesh, device, batches, fn)
   local read = reader(batches)
   local scale = 1 ---@type moe.Operand
   local function run()
@@ -70,7 +72,7 @@ return function(leaves, mesh, device, batches, fn)
     if mesh.size > 1 then sums = mesh.world:all_reduce(sums, { purpose = "the loss of a step" }) end
     local share = core.where(sums[2]:gt(0), 1 / sums[2], 0)
     scale = share * mesh.size
-    if mesh.size > 1 then reduce(leaves, mesh, last, has_weight, share) end
+    if mesh.size > 1 then reduce(leaves, bounds, mesh, last, has_weight, share) end
     return sums[1] * share
   end
   local function finish() core.end_accumulation(scale) end

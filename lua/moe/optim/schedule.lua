@@ -1,5 +1,7 @@
 -- Learning-rate schedules. A schedule gives the factor on the rate for step 1, 2, ...; its optimizer advances it.
-local check = require "moe.check"
+local arguments = require "moe.util.arguments"
+local check = require "moe.util.check"
+local schemas = require "moe.util.schemas"
 
 ---@class moe.Schedule
 ---@field position integer The steps taken so far.
@@ -28,6 +30,8 @@ function Schedule:load_state_dict(state)
   self.position = state.position
 end
 
+arguments.limit(Schedule)
+
 local schedule = {}
 
 ---A schedule from any function of the step.
@@ -41,7 +45,9 @@ function schedule.from(shape)
 end
 
 local WARMUP = { warmup = { "natural", 0 } }
+schemas.register(WARMUP, "moe.optim.schedule.constant", "moe.optim.schedule.inverse_sqrt")
 local DECAY = check.merge(WARMUP, { steps = { "count", required = true }, min_factor = { "fraction", 0 } })
+schemas.register(DECAY, "moe.optim.schedule.cosine", "moe.optim.schedule.linear")
 
 local function after_warmup(warmup, shape)
   return schedule.from(function(step) return step <= warmup and step / warmup or shape(step) end)

@@ -1,5 +1,5 @@
 -- Counts and losses of a routing. Inside a policy, they leave its padding out.
-local check = require "moe.check"
+local check = require "moe.util.check"
 local context = require "moe.routing.context"
 local core = require "moe.core"
 

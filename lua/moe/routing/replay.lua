@@ -1,7 +1,7 @@
 -- Recording where tokens went, and sending them there again.
-local check = require "moe.check"
+local check = require "moe.util.check"
 local core = require "moe.core"
-local pass = require "moe.pass"
+local forward_context = require "moe.autograd.forward_context"
 local plans = require "moe.routing.plan"
 
 ---One layer call's routes, as plain tensors that moe.save takes.
@@ -27,16 +27,16 @@ local function recording_of(made, ...)
   return recording, ...
 end
 
----Calls `fn`, and returns the routes of each MoE call inside it, followed by its own results.
+---Calls `fn`, and returns the routes of each MoE call and `route.apply` inside it, and then its own results.
 ---@param fn function|moe.Module
 ---@param ... any
 ---@return moe.RecordedRoutes[]
 ---@return any ...
 function replay.record(fn, ...)
-  local context = pass.nested()
+  local context = forward_context.nested()
   return recording_of(
     context.plans,
-    pass.run(context, check.value("record", "the first argument", "callable", fn), ...)
+    forward_context.run(context, check.value("record", "the first argument", "callable", fn), ...)
   )
 end
 
@@ -48,13 +48,14 @@ end
 ---@return any ...
 function replay.replay(recording, fn, ...)
   check.value("replay", "the recording", "table", recording)
-  local context, used = pass.nested(), 0
+  local context, used = forward_context.nested(), 0
   function context.next_routes()
     used = used + 1
     if not recording[used] then check.fail("replay: the recording has only %d layer calls", #recording) end
     return recording[used]
   end
-  local results = check.pack(pass.run(context, check.value("replay", "the second argument", "callable", fn), ...))
+  local results =
+    check.pack(forward_context.run(context, check.value("replay", "the second argument", "callable", fn), ...))
   if used < #recording and not context.recomputing then
     check.fail("replay: the recording has %d layer calls, but only %d were made", #recording, used)
   end
@@ -65,8 +66,10 @@ end
 ---@param ctx moe.Context
 ---@return moe.RecordedRoutes?
 function replay.next_routes(ctx)
-  local recorded = pass.remember(
-    function() return pass.current and pass.current.next_routes and pass.current.next_routes() end
+  local recorded = forward_context.cache_for_recompute(
+    function()
+      return forward_context.current and forward_context.current.next_routes and forward_context.current.next_routes()
+    end
   )
   if not recorded then return nil end
   if recorded.num_tokens ~= ctx.tokens or recorded.num_experts ~= ctx.num_experts then
@@ -81,14 +84,17 @@ end
 ---@param ctx moe.Context
 ---@return moe.Plan
 function replay.enforce(plan, ctx)
-  local recorded, notes = ctx._recorded, plans.notes(plan)
+  local recorded, metadata = ctx._recorded, plans.metadata(plan)
   if not recorded then return plan end
-  notes.demand = recorded.demand
-  if notes.replayed then return plan end
-  local new_notes =
-    { device = notes.device, chosen = recorded.chosen, aux_loss = notes.aux_loss, z_loss = notes.z_loss }
-  new_notes.demand = recorded.demand
-  return plans.annotate(core.plan(recorded), new_notes)
+  metadata.demand = recorded.demand
+  if metadata.replayed then
+    metadata.replayed = nil -- What the layer drops from here on is not in the recording.
+    return plan
+  end
+  local new_metadata =
+    { device = metadata.device, chosen = recorded.chosen, aux_loss = metadata.aux_loss, z_loss = metadata.z_loss }
+  new_metadata.demand, new_metadata.origin = recorded.demand, metadata.origin
+  return plans.annotate(core.plan(recorded), new_metadata)
 end
 
 return replay

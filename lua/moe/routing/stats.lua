@@ -1,5 +1,5 @@
 -- Statistics of routing. They are worked out from the counts that a plan has anyway, and only when asked for.
-local check = require "moe.check"
+local check = require "moe.util.check"
 
 local stats = {}
 
@@ -36,11 +36,11 @@ function stats.of(plans)
   return result
 end
 
-local BARS, MOST_BARS = { [0] = "·", "▁", "▂", "▃", "▄", "▅", "▆", "▇", "█" }, 64
+local BARS, MAX_BARS = { [0] = "·", "▁", "▂", "▃", "▄", "▅", "▆", "▇", "█" }, 64
 
 -- One bar for each expert, or for each run of neighbours when there are many.
 local function bar_chart(load)
-  local run, heights = math.ceil(#load / MOST_BARS), {}
+  local run, heights = math.ceil(#load / MAX_BARS), {}
   for i, share in ipairs(load) do
     heights[math.ceil(i / run)] = math.max(heights[math.ceil(i / run)] or 0, share)
   end

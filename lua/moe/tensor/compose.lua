@@ -1,17 +1,15 @@
 -- Tensor methods that are a few of the runtime's operations put together.
-local check = require "moe.check"
+local axes = require "moe.tensor.axes"
+local check = require "moe.util.check"
 local core = require "moe.core"
+local dtypes = require "moe.tensor.dtypes"
+local schemas = require "moe.util.schemas"
 
 ---@class moe.Tensor
 local Tensor = core.Tensor
 
----A dimension counted from the front, after the runtime has checked it.
-local function positive(tensor, dim)
-  tensor:size(dim)
-  return dim < 0 and tensor:dim() + dim + 1 or dim
-end
-
 local BACKWARD = { retain_graph = { "boolean", false } }
+schemas.register(BACKWARD, "Tensor:backward")
 
 ---Adds this tensor's gradient to the `grad` of each leaf that it came from.
 ---@param grad? moe.Tensor Needed unless the tensor has one element.
@@ -26,6 +24,10 @@ function Tensor:free() core.free(check.value("free", "the argument", "tensor", s
 ---Sets every element to 0.
 ---@return moe.Tensor self
 function Tensor:zero_() return self:fill_(0) end
+
+---Whether its type is a float type.
+---@return boolean
+function Tensor:is_floating_point() return dtypes.traits[core.dtype(self)].kind == "float" end
 
 ---As float32.
 ---@return moe.Tensor
@@ -49,7 +51,7 @@ function Tensor:t() return self:transpose(-2, -1) end
 ---@param dim? integer
 ---@return moe.Tensor
 function Tensor:squeeze(dim)
-  local only, shape = dim and positive(self, dim), {}
+  local only, shape = dim and axes.positive(self, dim), {}
   for d, size in ipairs(self:shape()) do
     if size ~= 1 or (only and d ~= only) then shape[#shape + 1] = size end
   end
@@ -62,7 +64,7 @@ end
 ---@return moe.Tensor
 function Tensor:flatten(first, last)
   if self:dim() == 0 then return self:view(1) end
-  first, last = positive(self, first or 1), positive(self, last or -1)
+  first, last = axes.positive(self, first or 1), axes.positive(self, last or -1)
   if first > last then check.fail("flatten: dimension %d comes after %d", first, last) end
   if first == last then return self end
   local shape = {}
@@ -115,7 +117,7 @@ end
 ---@return moe.Tensor
 function Tensor:repeat_interleave(times, dim)
   if not dim then return self:flatten():repeat_interleave(times, 1) end
-  dim = positive(self, dim)
+  dim = axes.positive(self, dim)
   local shape = self:shape()
   table.insert(shape, dim + 1, check.value("repeat_interleave", "times", "natural", times))
   return self:unsqueeze(dim + 1):expand(shape):flatten(dim, dim + 1)
@@ -143,6 +145,28 @@ function Tensor:square() return self:mul(self) end
 
 ---@return moe.Tensor
 function Tensor:reciprocal() return 1 / self end
+
+---log(sigmoid(x)), without overflow.
+---@return moe.Tensor
+function Tensor:logsigmoid() return -(-self):softplus() end
+
+---The point that lies the fraction `weight` of the way to `target`. It is exact at both ends.
+---@param target moe.Tensor
+---@param weight moe.Operand
+---@return moe.Tensor
+function Tensor:lerp(target, weight)
+  if not self:is_floating_point() then check.fail("lerp: expected floats, got %s", self.dtype) end
+  local start, finish = self:float(), check.value("lerp", "the target", "tensor", target):float()
+  local way = finish - start
+  if check.is_tensor(weight) then
+    local share = (weight --[[@as moe.Tensor]]):float()
+    return core.where(share:abs():lt(0.5), start + share * way, finish - (1 - share) * way):to(self.dtype)
+  end
+  check.value("lerp", "a weight that is no tensor", "number", weight)
+  return (math.abs(weight --[[@as number]]) < 0.5 and start + weight * way or finish - (1 - weight) * way):to(
+    self.dtype
+  )
+end
 
 ---Limits each element to the bounds that are given.
 ---@param low? number|moe.Tensor
@@ -216,7 +240,7 @@ function Tensor:var(dims, keepdim, correction)
   local wide = self:float()
   local squares = ((wide - wide:mean(dims, true)) ^ 2):sum(dims, keepdim)
   local variance = squares / math.max(0, self:numel() / math.max(1, squares:numel()) - correction)
-  return self.dtype == "bfloat16" and variance:to("bfloat16") or variance
+  return self:is_floating_point() and variance:to(self.dtype) or variance
 end
 
 ---The square root of `var`.
@@ -236,7 +260,22 @@ function Tensor:norm(p, dims, keepdim)
   local sum = (self:float():abs() ^ p):sum(dims, keepdim)
   local zero = sum:eq(0)
   local norm = (sum:masked_fill(zero, 1) ^ (1 / p)):masked_fill(zero, 0)
-  return self.dtype == "bfloat16" and norm:to("bfloat16") or norm
+  return self:is_floating_point() and norm:to(self.dtype) or norm
+end
+
+---Divides by the p-norm along a dimension, or by `eps` where that is larger.
+---@param p? number 2 by default.
+---@param dim? integer The last by default, for a vector or a matrix only.
+---@param eps? number 1e-12 by default.
+---@return moe.Tensor
+function Tensor:normalize(p, dim, eps)
+  if not dim and self:dim() > 2 then
+    check.fail("normalize: give the dimension for shape %s", check.shape_text(self:shape()))
+  end
+  local wide = self:float()
+  local unit = wide
+    / wide:norm(p, dim or -1, true):maximum(check.value("normalize", "eps", "nonnegative", eps or 1e-12))
+  return self:is_floating_point() and unit:to(self.dtype) or unit
 end
 
 ---The ids that would sort it.
@@ -245,10 +284,10 @@ end
 ---@return moe.Tensor
 function Tensor:argsort(dim, descending) return (select(2, self:detach():sort(dim, descending))) end
 
----How often each id from 0 to `length` - 1 occurs. Other ids, such as -1 for no route, are passed over.
+---How often each id from 0 to `length` - 1 occurs. Other ids, such as -1 for no route, are skipped.
 ---@param length integer
 ---@return moe.Tensor
-function Tensor:bincount(length) return core.count_ids(self, length) end
+function Tensor:bincount(length) return core.ops.count_ids(self, length) end
 
 ---Whether two tensors have the same shape and values. It waits for the device.
 ---@param other moe.Tensor
@@ -260,7 +299,7 @@ end
 
 -- More changes in place
 
-for _, name in ipairs { "clamp", "masked_fill", "scatter", "scatter_add", "index_add" } do
+for _, name in ipairs { "clamp", "lerp", "masked_fill", "scatter", "scatter_add", "index_add" } do
   Tensor[name .. "_"] = function(self, ...) return self:copy_(Tensor[name](self, ...)) end
 end
 

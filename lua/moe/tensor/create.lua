@@ -1,7 +1,9 @@
 -- Making tensors, and the random streams behind some of them.
-local check = require "moe.check"
+local check = require "moe.util.check"
 local core = require "moe.core"
+local schemas = require "moe.util.schemas"
 
+---@class moe.create
 local create = {}
 
 ---@class moe.TensorOptions
@@ -13,7 +15,20 @@ local create = {}
 ---@field seed? integer Draw from this seed alone, and leave the streams as they are.
 
 local OPTIONS = { dtype = { "string" }, device = { "string" }, requires_grad = { "boolean", false } }
+schemas.register(
+  OPTIONS,
+  "moe.tensor",
+  "moe.full",
+  "moe.zeros",
+  "moe.ones",
+  "moe.empty",
+  "moe.zeros_like",
+  "moe.ones_like",
+  "moe.arange",
+  "moe.eye"
+)
 local RANDOM_OPTIONS = check.merge(OPTIONS, { seed = { "integer" } })
+schemas.register(RANDOM_OPTIONS, "moe.rand", "moe.randn", "moe.randint", "moe.randperm")
 
 local function finish(tensor, options) return options.requires_grad and tensor:requires_grad_() or tensor end
 
@@ -81,6 +96,7 @@ function create.ones_like(tensor, options) return create.ones(like("ones_like", 
 function create.arange(...)
   local numbers = { ... }
   local o = check.options("arange", OPTIONS, type(numbers[#numbers]) == "table" and table.remove(numbers) or nil)
+  if #numbers > 3 then check.fail("arange: expected no more arguments, got %s", check.describe(numbers[4])) end
   if #numbers < 2 then numbers = { 0, numbers[1] } end
   local start, stop, step = numbers[1], numbers[2], numbers[3] or 1
   for _, number in pairs { start, stop or false, step } do

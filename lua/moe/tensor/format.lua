@@ -1,8 +1,9 @@
 -- tostring(tensor): aligned rows, with the middle of a large tensor left out.
-local check = require "moe.check"
+local check = require "moe.util.check"
 local core = require "moe.core"
+local is_readable = require("moe.tensor.stored_weights").is_readable
 
-local ABRIDGE_ABOVE, MOST_SHOWN, LINE_WIDTH = 1000, 256, 80
+local ABRIDGE_ABOVE, MAX_SHOWN, LINE_WIDTH = 1000, 256, 80
 
 -- How many positions to show at each end of a dimension: fewer for a tensor of many dimensions.
 local function edge_of(shape)
@@ -11,7 +12,7 @@ local function edge_of(shape)
     for _, size in ipairs(shape) do
       shown = shown * math.min(size, 2 * edge)
     end
-    if shown <= MOST_SHOWN then return edge end
+    if shown <= MAX_SHOWN then return edge end
   end
   return 1
 end
@@ -71,8 +72,10 @@ return function(tensor)
   if not pcall(tensor.dim, tensor) then return "freed tensor" end
   local facts = ("%s %s on %s"):format(tensor.dtype, check.shape_text(tensor:shape()), tensor.device)
   if tensor.requires_grad then facts = facts .. ", requires_grad" end
+  if core.is_cached(tensor) then facts = facts .. ", in an expert cache" end
+  if not is_readable(tensor) then return ("%s weight (%s)"):format(core.encoding(tensor) or "frozen", facts) end
   if tensor:numel() == 0 then return ("[] (%s)"):format(facts) end
   local values, cut = visible_values(tensor)
-  local text = nested_text(values, cut, 1, value_printer(values, tensor.dtype:find("float") ~= nil))
+  local text = nested_text(values, cut, 1, value_printer(values, tensor:is_floating_point()))
   return ("%s%s(%s)"):format(text, text:find("\n") and "\n" or " ", facts)
 end

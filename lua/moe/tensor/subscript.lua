@@ -1,6 +1,6 @@
 -- t[key]. A key is a position, a tensor of ids, a bool mask, or a list with one entry for each leading dimension:
 -- a position, or a slice { first, last } in which both bounds count and {} is everything.
-local check = require "moe.check"
+local check = require "moe.util.check"
 
 local subscript = {}
 

@@ -1,11 +1,19 @@
 -- Comparing tensors, and saying how they differ.
-local check = require "moe.check"
+local check = require "moe.util.check"
 local core = require "moe.core"
+local dtypes = require "moe.tensor.dtypes"
+local schemas = require "moe.util.schemas"
 
 local close = {}
 
 local SHOWN = 5
-local TOLERANCES = { float32 = { 1.3e-6, 1e-5 }, bfloat16 = { 1.6e-2, 1e-5 } } -- PyTorch's rtol and atol.
+
+-- The rtol and atol that PyTorch has for a type. Below float32, rtol is about twice the type's epsilon.
+local function tolerances(dtype)
+  if dtypes.is_low_precision(dtype) then return 2.048 * dtypes.epsilon(dtype), 1e-5 end
+  if dtype == "float32" then return 1.3e-6, 1e-5 end
+  return 0, 0
+end
 
 ---@class moe.CloseOptions
 ---@field rtol? number By default 1.3e-6 for float32, 0.016 if either side is bfloat16, and 0 for integers.
@@ -14,8 +22,9 @@ local TOLERANCES = { float32 = { 1.3e-6, 1e-5 }, bfloat16 = { 1.6e-2, 1e-5 } } -
 
 ---@type moe.Schema
 close.OPTIONS = { rtol = { "nonnegative" }, atol = { "nonnegative" }, equal_nan = { "boolean", false } }
+schemas.register(close.OPTIONS, "moe.testing.assert_close")
 
-local function is_float(value) return check.is_tensor(value) and value.dtype:find("float") ~= nil end
+local function is_float(value) return check.is_tensor(value) and value:is_floating_point() end
 
 -- Plain values that meet integers keep all their digits, if they are whole.
 local function as_tensor(value, other)
@@ -60,8 +69,8 @@ function close.difference(actual, expected, o)
   if check.shape_text(shape) ~= check.shape_text(expected:shape()) then
     return ("the shape is %s, expected %s"):format(check.shape_text(shape), check.shape_text(expected:shape()))
   end
-  local coarsest = (actual.dtype == "bfloat16" or not is_float(expected)) and actual.dtype or expected.dtype
-  local defaults, wide = TOLERANCES[coarsest] or { 0, 0 }, TOLERANCES[coarsest] and "float32" or "int64"
+  local coarsest = (dtypes.is_low_precision(actual.dtype) or not is_float(expected)) and actual.dtype or expected.dtype
+  local defaults, wide = { tolerances(coarsest) }, dtypes.traits[coarsest].kind == "float" and "float32" or "int64"
   local rtol, atol = o.rtol or defaults[1], o.atol or defaults[2]
   actual, expected = actual:to(wide):flatten(), expected:to(wide):flatten()
   local gaps = (actual - expected):abs():float()

@@ -3,10 +3,11 @@
 -- No one step suits every function at this precision, and a step may cross a kink or change a route. So an element
 -- passes if the central slope at any of a few steps agrees with it, or at the smaller ones the slope on either side.
 local autograd = require "moe.autograd"
-local check = require "moe.check"
+local check = require "moe.util.check"
 local close = require "moe.testing.close"
 local core = require "moe.core"
 local create = require "moe.tensor.create"
+local schemas = require "moe.util.schemas"
 local tree = require "moe.nn.tree"
 
 local STEPS, ROUNDING = { 2 ^ -7, 2 ^ -10, 2 ^ -12 }, 2 ^ -22
@@ -42,7 +43,7 @@ local function evaluator(fn, inputs)
     local results, parts = check.pack(fn(unpack(inputs, 1, table.maxn(inputs)))), {}
     for i = 1, results.n do
       local result = getmetatable(results[i]) == "moe.Plan" and results[i].loss or results[i]
-      if check.is_tensor(result) and result.dtype:find("float") then parts[#parts + 1] = result:float():flatten() end
+      if check.is_tensor(result) and result:is_floating_point() then parts[#parts + 1] = result:float():flatten() end
     end
     if #parts == 0 then check.fail("gradcheck: the function returned no float tensor") end
     return core.cat(parts)
@@ -103,6 +104,7 @@ end
 
 local OPTIONS =
   { parameters = { "any" }, rtol = { "nonnegative", 0.01 }, atol = { "nonnegative", 1e-4 }, samples = { "count", 64 } }
+schemas.register(OPTIONS, "moe.testing.gradcheck")
 
 ---Raises an error that names the element unless `backward` agrees with finite differences. It checks the inputs that
 ---require a gradient, and a module's parameters. Values and gradients are left as they were.

@@ -1,5 +1,5 @@
 -- For the tests of your own models and policies. Under busted there is also `assert.close(expected, actual, options)`.
-local check = require "moe.check"
+local check = require "moe.util.check"
 local close = require "moe.testing.close"
 
 local testing = { gradcheck = require "moe.testing.gradcheck", check_policy = require "moe.testing.policy" }

@@ -1,13 +1,14 @@
 -- The properties that the plans of every routing policy must have.
-local MoE = require "moe.nn.moe"
+local MoE = require "moe.experts.layer"
 local autograd = require "moe.autograd"
-local check = require "moe.check"
+local check = require "moe.util.check"
 local close = require "moe.testing.close"
 local collect = require "moe.routing.collect"
 local core = require "moe.core"
 local create = require "moe.tensor.create"
 local optim = require "moe.optim"
-local recompute = require "moe.recompute"
+local recompute = require "moe.autograd.recompute"
+local schemas = require "moe.util.schemas"
 
 local function demand(holds, format, ...)
   if not holds then error(format:format(...), 0) end
@@ -25,7 +26,8 @@ local function start(case)
   local x = 2 * create.randn { case.tokens, case.d_model } + 1
   if case.tied then x = x:narrow(1, 1, 1):expand(case.tokens, -1):clone() end
   local mask = case.padded and create.arange(case.tokens):remainder(3):ne(1) or nil
-  return layer:train(case.training), x, { mask = mask, token_ids = create.arange(case.tokens) }
+  local extra = case.extra and case.extra(case.tokens)
+  return layer:train(case.training), x, { mask = mask, token_ids = create.arange(case.tokens), extra = extra }
 end
 
 local function tokens_of(plan)
@@ -177,13 +179,16 @@ end
 
 ---@class moe.CheckPolicyOptions
 ---@field tokens? integer[] The sizes of batch to try.
+---@field extra? fun(tokens: integer): table Makes `ctx.extra` for a batch.
 
 local OPTIONS = {
   num_experts = { "count", 8 },
   d_model = { "count", 8 },
   tokens = { "table", { 0, 1, 7, 40 } },
   seed = { "natural", 1 },
+  extra = { "callable" },
 }
+schemas.register(OPTIONS, "moe.testing.check_policy")
 
 ---Runs a policy in a small layer, in training and evaluation, with empty, padded and tied batches. It raises an error
 ---that names the case unless: no token goes to an expert twice; weights, losses and gradients are finite; a seed fixes

@@ -1,4 +1,4 @@
-local check = require "moe.check"
+local check = require "moe.util.check"
 
 ---Returns an id that tokenizer.json gives a token, or raises.
 ---@param token any

@@ -1,21 +1,21 @@
 -- The stages around a tokenizer's model. Each kind maps its part of tokenizer.json to a function.
 local byte_level = require "moe.tokenizer.byte_level"
-local check = require "moe.check"
+local check = require "moe.util.check"
 local check_id = require "moe.tokenizer.check_id"
 local patterns = require "moe.tokenizer.patterns"
-local texts = require "moe.text"
+local texts = require "moe.util.text"
 
 -- Each step may multiply the length of what it is given, so without limits a small file could fill the memory.
-local MOST_STEPS, MOST_LENGTH, MOST_GROWTH, LEEWAY = 64, 64, 64, 4096
+local MAX_STEPS, MAX_LENGTH, MAX_GROWTH, SLACK = 64, 64, 64, 4096
 
 local function field(definition, name, kind) return check.value(definition.type, name, kind, definition[name]) end
 
--- A string, a list or a count.
+-- A field that is a string, a list or a count, and is within MAX_LENGTH.
 local function short_field(definition, name, kind)
   local value = field(definition, name, kind)
   local length = kind == "natural" and value or #value
-  if length > MOST_LENGTH then
-    check.fail("%s: %s is %.0f long, and the limit is %d", definition.type, name, length, MOST_LENGTH)
+  if length > MAX_LENGTH then
+    check.fail("%s: %s is %.0f long, and the limit is %d", definition.type, name, length, MAX_LENGTH)
   end
   return value
 end
@@ -26,11 +26,6 @@ local function map(list, change)
     changed[i] = change(value, i)
   end
   return changed
-end
-
-local function replacer(definition)
-  local find, content = patterns.compile(definition.pattern), short_field(definition, "content", "string")
-  return function(text) return patterns.replace(find, text, content) end
 end
 
 local function prepend_scheme(definition)
@@ -44,98 +39,116 @@ local function prepend_scheme(definition)
 end
 
 -- ---- Normalizers: text to text
+-- Metaspace can mark only the pieces that come from the input's first character. So each step also takes and returns
+-- `head`, the number of bytes at the start of its text that come from that character.
 
-local normalizers = { Replace = replacer }
+local normalizers = {}
+
+-- A replacement comes from the last character that it replaces.
+local function head_after_replacing(head, bounds, content)
+  local growth = 0
+  for i = 1, head > 0 and #bounds or 0, 2 do
+    local first, last = bounds[i], bounds[i + 1]
+    if last > head then return math.min(head, first - 1) + growth end
+    growth = growth + #content - (last - first + 1)
+  end
+  return head + growth
+end
+
+local function replace_step(find, content)
+  return function(text, head)
+    local bounds = find(text)
+    return patterns.replace(function() return bounds end, text, content), head_after_replacing(head, bounds, content)
+  end
+end
+
+-- SentencePiece's style replaces every space, which is too often for a search by Oniguruma.
+local function replace_plain_step(find, plain, content)
+  local pattern, replacement = plain:gsub("%p", "%%%0"), content:gsub("%%", "%%%%")
+  return function(text, head)
+    local start = text:sub(1, head + #plain) .. (text:match("^[\128-\191]*", head + #plain + 1) or "")
+    return (text:gsub(pattern, replacement)), head_after_replacing(head, find(start), content)
+  end
+end
+
+local function mapping_step(change)
+  return function(text, head)
+    local start = head > 0 and text:sub(1, head) .. text:match("^[\128-\191]*", head + 1)
+    return change(text), start and #change(start) or 0
+  end
+end
+
+function normalizers.Replace(definition)
+  local find, content = patterns.compile(definition.pattern), short_field(definition, "content", "string")
+  local plain = not definition.pattern.Regex and definition.pattern.String:match("^%Z+$")
+  return plain and replace_plain_step(find, plain, content) or replace_step(find, content)
+end
 
 for _, form in ipairs { "NFC", "NFD", "NFKC", "NFKD" } do
   normalizers[form] = function()
-    return function(text) return patterns.unicode().normalize(text, form) end
+    return mapping_step(function(text) return patterns.unicode().normalize(text, form) end)
   end
 end
 
-function normalizers.Lowercase() return patterns.unicode().lower end
+function normalizers.Lowercase() return mapping_step(patterns.unicode().lower) end
 
-function normalizers.Strip(definition) return patterns.stripper(definition.strip_left, definition.strip_right) end
+function normalizers.Strip(definition)
+  local strip_start, strip_end =
+    patterns.stripper(definition.strip_left, false), patterns.stripper(false, definition.strip_right)
+  return function(text, head)
+    local rest = strip_start(text)
+    return strip_end(rest), math.max(0, head - (#text - #rest))
+  end
+end
 
 function normalizers.Prepend(definition)
   local prefix = short_field(definition, "prepend", "string")
-  return function(text) return text == "" and text or prefix .. text end
+  return function(text, head)
+    if text == "" then return text, 0 end
+    return prefix .. text, head > 0 and head + #prefix or 0
+  end
 end
 
--- ---- Pre-tokenizers: pieces to smaller pieces. They are also told whether the first piece starts the text.
+-- ---- Pre-tokenizers: pieces to smaller pieces. They run for each word, so each kind gives a list of the steps of
+-- bindings/unicode/words.c instead of a function.
 
 local pre_tokenizers = {}
 
--- Whether a stretch joins the one before it, given which of the two are delimiters.
-local JOINS = {
-  Isolated = function() return false end,
-  Removed = function() return false end,
-  MergedWithPrevious = function(before, this) return this and not before end,
-  MergedWithNext = function(before, this) return before and not this end,
-  Contiguous = function(before, this) return before == this end,
-}
+local BEHAVIORS = { "Contiguous", "Isolated", "MergedWithNext", "MergedWithPrevious", "Removed" }
 
-local function split_into(pieces, text, bounds, behavior, invert)
-  local joins, start, from, before = JOINS[behavior], 1, 1, nil
-  local function end_piece()
-    if from > start and not (before and behavior == "Removed") then pieces[#pieces + 1] = text:sub(start, from - 1) end
-    start = from
-  end
-  for i = 1, #bounds + 1 do
-    local to, is_delimiter = i % 2 == 0 and bounds[i] or (bounds[i] or #text + 1) - 1, (i % 2 == 0) ~= invert
-    if to >= from then
-      if not joins(before, is_delimiter) then end_piece() end
-      from, before = to + 1, is_delimiter
-    end
-  end
-  end_piece()
-end
-
-local function splitter(find, behavior, invert)
-  check.value("Split", "behavior", check.sorted_keys(JOINS), behavior)
-  return function(pieces)
-    local smaller = {}
-    for _, piece in ipairs(pieces) do
-      split_into(smaller, piece, find(piece), behavior, invert == true)
-    end
-    return smaller
-  end
+local function split(source, behavior, invert)
+  local step = { kind = "Split", source = source, pattern = patterns.compiled(source), invert = invert == true }
+  step.behavior = check.value("Split", "behavior", BEHAVIORS, behavior)
+  return step
 end
 
 function pre_tokenizers.Split(definition)
-  return splitter(patterns.compile(definition.pattern), definition.behavior, definition.invert)
+  return { split(patterns.source_of(definition.pattern), definition.behavior, definition.invert) }
 end
 
 function pre_tokenizers.Digits(definition)
-  return splitter(patterns.regex(definition.individual_digits and [[\p{N}]] or [[\p{N}+]]), "Isolated")
+  return { split(definition.individual_digits and [[\p{N}]] or [[\p{N}+]], "Isolated") }
 end
 
 function pre_tokenizers.Punctuation(definition)
-  return splitter(patterns.regex([=[[\p{P}!-/:-@\[-`{-~]]=]), definition.behavior or "Isolated")
+  return { split([=[[\p{P}!-/:-@\[-`{-~]]=], definition.behavior or "Isolated") }
 end
 
-function pre_tokenizers.WhitespaceSplit() return splitter(patterns.regex([[\s+]]), "Removed") end
+function pre_tokenizers.WhitespaceSplit() return { split([[\s+]], "Removed") } end
 
 function pre_tokenizers.ByteLevel(definition)
-  local split = definition.use_regex ~= false and splitter(patterns.regex(byte_level.WORDS), "Isolated")
-  local function spaced(piece) return piece:find("^ ") and piece or " " .. piece end
-  return function(pieces)
-    if definition.add_prefix_space then pieces = map(pieces, spaced) end
-    return map(split and split(pieces) or pieces, byte_level.encode)
-  end
+  local steps = { definition.add_prefix_space and { kind = "PrefixSpace" } or nil }
+  steps[#steps + 1] = definition.use_regex ~= false and split(byte_level.WORDS, "Isolated") or nil
+  steps[#steps + 1] = { kind = "ByteLevel" }
+  return steps
 end
 
 function pre_tokenizers.Metaspace(definition)
-  local mark, scheme = short_field(definition, "replacement", "string"), prepend_scheme(definition)
-  local split = definition.split ~= false and splitter(patterns.compile { String = mark }, "MergedWithNext")
-  return function(pieces, starts_text)
-    pieces = map(pieces, function(piece, i)
-      piece = piece:gsub(" ", { [" "] = mark })
-      local wants_mark = scheme == "always" or (scheme == "first" and starts_text and i == 1)
-      return wants_mark and piece:sub(1, #mark) ~= mark and mark .. piece or piece
-    end)
-    return split and split(pieces) or pieces
-  end
+  local mark = short_field(definition, "replacement", "string")
+  return {
+    { kind = "Metaspace", mark = mark, scheme = prepend_scheme(definition) },
+    definition.split ~= false and split(patterns.source_of { String = mark }, "MergedWithNext") or nil,
+  }
 end
 
 -- ---- Post-processors: ids to ids with the special tokens
@@ -188,7 +201,10 @@ local function for_each(change)
   return function(tokens) return map(tokens, change) end
 end
 
-function decoders.Replace(definition) return for_each(replacer(definition)) end
+function decoders.Replace(definition)
+  local find, content = patterns.compile(definition.pattern), short_field(definition, "content", "string")
+  return for_each(function(token) return patterns.replace(find, token, content) end)
+end
 
 function decoders.Fuse()
   return function(tokens) return { table.concat(tokens) } end
@@ -198,7 +214,7 @@ function decoders.ByteLevel()
   return function(tokens) return { texts.lossy(table.concat(map(tokens, byte_level.decode))) } end
 end
 
--- A run of bytes that is not UTF-8 gives U+FFFD for each of them.
+-- A run of bytes that is not UTF-8 gives one piece, U+FFFD, for each of them.
 function decoders.ByteFallback()
   return function(tokens)
     local pieces, run = {}, {}
@@ -206,7 +222,11 @@ function decoders.ByteFallback()
       local byte = tokens[i] and tokens[i]:match("^<0x(%x%x)>$")
       if not byte and #run > 0 then
         local bytes = table.concat(run)
-        pieces[#pieces + 1], run = patterns.unicode().find_invalid(bytes) and texts.REPLACEMENT:rep(#bytes) or bytes, {}
+        local is_valid = not patterns.unicode().find_invalid(bytes)
+        for _ = 1, is_valid and 1 or #bytes do
+          pieces[#pieces + 1] = is_valid and bytes or texts.REPLACEMENT
+        end
+        run = {}
       end
       if tokens[i] then table.insert(byte and run or pieces, byte and string.char(tonumber(byte, 16)) or tokens[i]) end
     end
@@ -251,7 +271,7 @@ local function add_steps(steps, used, stage, definition)
       add_steps(steps, used, stage, member)
     end
   elseif kinds[kind or false] then
-    if #steps == MOST_STEPS then check.fail("the %s has over %d steps", stage, MOST_STEPS) end
+    if #steps == MAX_STEPS then check.fail("the %s has over %d steps", stage, MAX_STEPS) end
     steps[#steps + 1], used[kind] = kinds[kind](definition), true
   else
     local known = table.concat(check.sorted_keys(kinds), ", ")
@@ -259,7 +279,7 @@ local function add_steps(steps, used, stage, definition)
   end
 end
 
--- In bytes or in ids.
+-- The bytes of a text or of its pieces, or the number of ids.
 local function length_of(value)
   if type(value) == "string" or type(value[1]) ~= "string" then return #value end
   local length = 0
@@ -269,23 +289,47 @@ local function length_of(value)
   return length
 end
 
----A stage of tokenizer.json as one function, and the set of the kinds in it. An absent one changes nothing.
+local function fail_growth(stage) check.fail("the %s makes the text over %d times as long", stage, MAX_GROWTH) end
+
+local function chain_with_model(lists)
+  local unicode, steps = patterns.unicode(), {}
+  for _, list in ipairs(lists) do
+    for _, step in ipairs(list) do
+      steps[#steps + 1] = step
+    end
+  end
+  local compiled = unicode.new_pre_tokenizer(steps)
+  return function(text, head, model, id_bytes)
+    local ids, culprit, cause =
+      unicode.encode(model.compiled, compiled, text, head, id_bytes, MAX_GROWTH * #text + SLACK)
+    if ids then return ids end
+    if cause then patterns.fail(steps[culprit].source, cause) end
+    if steps[culprit] then fail_growth("pre_tokenizer") end
+    check.fail(
+      "the vocabulary has neither %s nor its unk_token %s",
+      check.describe(culprit),
+      check.describe(model.unk_token)
+    )
+  end
+end
+
+---A stage of tokenizer.json as one function, and the set of the kinds in it. An absent one changes nothing. The
+---pre-tokenizer also takes the model and the bytes for each id, and gives the packed ids of its words.
 ---@param stage "normalizer"|"pre_tokenizer"|"post_processor"|"decoder"
 ---@param definition? table
----@return fun(value: any, starts_text: boolean?): any
+---@return function
 ---@return table<string, true>
 return function(stage, definition)
   local steps, used = {}, {}
   if definition then add_steps(steps, used, stage, definition) end
-  return function(value, starts_text)
-    local most = MOST_GROWTH * length_of(value) + LEEWAY
+  if stage == "pre_tokenizer" then return chain_with_model(steps), used end
+  return function(value, head)
+    local limit = MAX_GROWTH * length_of(value) + SLACK
     for i, step in ipairs(steps) do
-      if i > 1 and length_of(value) > most then
-        check.fail("the %s makes the text over %d times as long", stage, MOST_GROWTH)
-      end
-      value = step(value, starts_text)
+      if i > 1 and length_of(value) > limit then fail_growth(stage) end
+      value, head = step(value, head)
     end
-    return value
+    return value, head
   end,
     used
 end

@@ -6,6 +6,8 @@
 #include "cpu.h"
 
 static cpu_device device;
+bool cpu_uses_bfloat16, cpu_uses_byte_dot;
+cpu_amx_mode cpu_amx;
 static char settings_error[160];  // Why `open` fails, if it does.
 
 static int device_count(void) { return 1; }
@@ -29,28 +31,21 @@ static moe_fault take_fault(moe_stream *stream) {
   return taken;
 }
 
+#define TABLE_ENTRY(name, arguments) .name = cpu_##name,
+
 static moe_backend backend = {
     .is_host = true,
     .device_count = device_count,
     .open = open_device,
     .allocate = cpu_allocate,
     .release = cpu_release,
-    .hand_out = cpu_hand_out,
+    .poison_block = cpu_poison_block,
     .upload = copy,
     .download = copy,
+    .read_file = cpu_read_file,
     .synchronize = synchronize,
     .take_fault = take_fault,
-    .extreme = cpu_extreme,
-    .cumsum = cpu_cumsum,
-    .gather = cpu_gather,
-    .scatter = cpu_scatter,
-    .distinct = cpu_distinct,
-    .bag_bounds = cpu_bag_bounds,
-    .check_finite = cpu_check_finite,
-    .softmax_topk = cpu_softmax_topk,
-    .softmax_topk_backward = cpu_softmax_topk_backward,
-    .sinkhorn = cpu_sinkhorn,
-    .plan = cpu_plan,
+    MOE_SCALAR_KERNELS(TABLE_ENTRY)  // `configure` adds the others.
 };
 
 // An empty variable counts as unset.
@@ -63,14 +58,19 @@ typedef struct {
   const char *name;
   void (*install)(moe_backend *);
   const char *choices;  // What a processor offers when this is its best.
+  bool has_pairs;       // Whether it multiplies bfloat16 with the processor's instructions, and not an imitation.
 } instruction_set;
 
 // Each one needs all that the one before it does.
 static const instruction_set instruction_sets[] = {
-    {"portable", cpu_install_portable, "portable"},
+#ifdef __aarch64__
+    {"portable", cpu_install_portable, "portable", true},
+#else
+    {"portable", cpu_install_portable, "portable", false},
+#endif
 #ifdef __x86_64__
-    {"avx2", cpu_install_avx2, "portable or avx2"},
-    {"avx512", cpu_install_avx512, "portable, avx2 or avx512"},
+    {"avx2", cpu_install_avx2, "portable or avx2", false},
+    {"avx512", cpu_install_avx512, "portable, avx2 or avx512", true},
 #endif
 };
 
@@ -96,6 +96,38 @@ static const instruction_set *choose_instruction_set(void) {
   return best;
 }
 
+static bool choose_bfloat16(const instruction_set *set) {
+  const char *wanted = setting("MOE_CPU_BFLOAT16");
+  const bool is_possible = !set->has_pairs || cpu_has_bfloat16();
+  if (!wanted) return set->has_pairs && is_possible;
+  if (strcmp(wanted, "0") == 0) return false;
+  if (strcmp(wanted, "1") == 0 && is_possible) return true;
+  (void)snprintf(settings_error, sizeof settings_error, "MOE_CPU_BFLOAT16 is '%.40s', but here it must be %s", wanted,
+                 is_possible ? "0 or 1" : "0");
+  return false;
+}
+
+static bool amx_works(const instruction_set *set) {
+#ifdef __x86_64__
+  return set->has_pairs && cpu_request_amx() && cpu_amx_agrees();
+#else
+  return false;
+#endif
+}
+
+static cpu_amx_mode choose_amx(const instruction_set *set) {
+  const char *wanted = setting("MOE_CPU_AMX");
+  if (wanted && strcmp(wanted, "0") == 0) return CPU_AMX_OFF;
+  if (wanted && strcmp(wanted, "imitate") == 0 && cpu_uses_bfloat16) return CPU_AMX_IMITATED;
+  const bool works = cpu_uses_bfloat16 && amx_works(set);
+  if (wanted && !(works && strcmp(wanted, "1") == 0))
+    (void)snprintf(settings_error, sizeof settings_error, "MOE_CPU_AMX is '%.40s', but here it must be 0%s", wanted,
+                   works               ? ", 1 or imitate"
+                   : cpu_uses_bfloat16 ? " or imitate"
+                                       : "");
+  return works ? CPU_AMX_NATIVE : CPU_AMX_OFF;
+}
+
 static int choose_threads(int cores) {
   const char *wanted = setting("MOE_THREADS");
   if (!wanted) return cores;
@@ -110,7 +142,11 @@ static int choose_threads(int cores) {
 static void configure(void) {
   const char *poison = setting("MOE_POISON");
   device.poison = poison && strcmp(poison, "0") != 0;
-  choose_instruction_set()->install(&backend);
+  const instruction_set *set = choose_instruction_set();
+  set->install(&backend);
+  cpu_uses_bfloat16 = choose_bfloat16(set);
+  cpu_uses_byte_dot = cpu_has_byte_dot();
+  cpu_amx = choose_amx(set);
   int cores = cpu_usable_cores();
   cpu_pool_configure(choose_threads(cores), cores);
 }

@@ -25,7 +25,8 @@ static void load(batch *to, const cpu_map_operand *from, int64_t at, int count) 
     case MOE_INT32:
       for (int i = 0; i < count; i++) to->integers[i] = read_integer(data, MOE_INT32, at + i * step);
       break;
-    default:
+    case MOE_UINT8:
+    case MOE_BOOL:
       for (int i = 0; i < count; i++) to->integers[i] = read_integer(data, MOE_UINT8, at + i * step);
   }
 }
@@ -65,8 +66,10 @@ static int64_t to_integer(float value, moe_dtype dtype) {
     case MOE_BOOL: return value != 0;
     case MOE_UINT8: return saturate(value, 0, UINT8_MAX);
     case MOE_INT32: return saturate(value, INT32_MIN, INT32_MAX);
-    default: return saturate(value, INT64_MIN, INT64_MAX);
+    case MOE_INT64: return saturate(value, INT64_MIN, INT64_MAX);
+    case MOE_ANY_FLOAT: break;
   }
+  __builtin_unreachable();
 }
 
 static void store_reals(const cpu_map_operand *to, int64_t at, const float *values, int count) {
@@ -106,8 +109,10 @@ CPU_INLINE float apply_real(moe_map_op op, const batch *in, int i) {
     case MOE_MAP_LT: return (float)(a < *b);
     case MOE_MAP_LE: return (float)(a <= *b);
     case MOE_MAP_WHERE: return in[in[2].integers[i] ? 0 : 1].reals[i];
-    default: return a;
+    case MOE_MAP_COPY: return a;
+    case CPU_ANY_VECTOR_OP: break;
   }
+  __builtin_unreachable();
 }
 
 static int64_t negate(int64_t a) { return (int64_t)(0 - (uint64_t)a); }
@@ -137,8 +142,10 @@ CPU_INLINE int64_t apply_integer(moe_map_op op, const batch *in, int i) {
     case MOE_MAP_LT: return a < *b;
     case MOE_MAP_LE: return a <= *b;
     case MOE_MAP_WHERE: return in[in[2].integers[i] ? 0 : 1].integers[i];
-    default: return a;
+    case MOE_MAP_COPY: return a;
+    case MOE_ANY_FLOAT_OP: break;
   }
+  __builtin_unreachable();
 }
 
 // Leaves the results in in[0].

@@ -1,4 +1,5 @@
 // The blocks under the runtime's pool.
+#include <malloc.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -53,11 +54,17 @@ static void *cut_from_slab(size_t bytes) {
   return block;
 }
 
-// Gives the system the whole pages of a block whose slab lives on.
-static void discard_pages(char *block) {
+// Gives the system a block's whole pages.
+static void discard_pages(char *block, size_t bytes) {
   const uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE), lead = -(uintptr_t)block % page;
-  ASAN_UNPOISON_MEMORY_REGION(size_record(block), sizeof(size_t));
-  madvise(block + lead, (*size_record(block) - lead) / page * page, MADV_DONTNEED);
+  madvise(block + lead, (bytes - lead) / page * page, MADV_DONTNEED);
+}
+
+// glibc comes to serve blocks of up to 32 MiB from its heap, where they would stay resident after `free`.
+static void release_aligned(void *block) {
+  size_t bytes = malloc_usable_size(block);
+  if (bytes >= HUGE_PAGE) discard_pages(block, bytes);
+  free(block);
 }
 
 void *cpu_allocate(moe_stream *stream, size_t bytes) {
@@ -69,16 +76,17 @@ void cpu_release(moe_stream *stream, void *block) {
   while (*link && (uintptr_t)block - (uintptr_t)*link >= SLAB_BYTES) link = &(*link)->older;
   slab *home = *link;
   if (!home) {
-    free(block);
+    release_aligned(block);
   } else if (--home->blocks > 0) {
-    discard_pages(block);
+    ASAN_UNPOISON_MEMORY_REGION(size_record(block), sizeof(size_t));
+    discard_pages(block, *size_record(block));
   } else {
     *link = home->older;
-    free(home);
+    release_aligned(home);
   }
 }
 
-void cpu_hand_out(moe_stream *stream, void *block, size_t used, size_t capacity) {
+void cpu_poison_block(moe_stream *stream, void *block, size_t used, size_t capacity) {
   const cpu_device *device = stream->state;
   ASAN_POISON_MEMORY_REGION(block, capacity);
   ASAN_UNPOISON_MEMORY_REGION(block, used);

@@ -2,7 +2,7 @@
 #include "cpu.h"
 
 // Insertion costs up to `keep` moves for each element; past this, a radix sort is faster.
-enum { MOST_INSERTED = 48, RADIX_BITS = 8, RADIX = 1 << RADIX_BITS };
+enum { MAX_INSERTED = 48, RADIX_BITS = 8, RADIX = 1 << RADIX_BITS };
 
 // NaN is above every number, and -0 equals 0.
 static uint32_t real_key(float value) {
@@ -67,11 +67,11 @@ static const entry *radix_sort(const moe_sort_args *args, const void *row, entry
 static void sort_rows(void *context, int64_t first, int64_t last, int thread) {
   const sort_job *job = context;
   const moe_sort_args args = *job->args;
-  entry best[MOST_INSERTED] = {0};
+  entry best[MAX_INSERTED] = {0};
   for (int64_t r = first; r < last; r++) {
     const void *row = element_at(args.in, args.dtype, r * args.size);
-    const entry *sorted = args.keep <= MOST_INSERTED ? insert_best(&args, row, best)
-                                                     : radix_sort(&args, row, cpu_workspace_of(job->workspace, thread));
+    const entry *sorted = args.keep <= MAX_INSERTED ? insert_best(&args, row, best)
+                                                    : radix_sort(&args, row, cpu_workspace_of(job->workspace, thread));
     for (int64_t j = 0; j < args.keep; j++) {
       copy_element(args.values, r * args.keep + j, row, sorted[j].place, args.dtype);
       args.indices[r * args.keep + j] = sorted[j].place;
@@ -82,7 +82,7 @@ static void sort_rows(void *context, int64_t first, int64_t last, int thread) {
 moe_result cpu_sort_general(moe_stream *stream, const moe_sort_args *args) {
   if (args->keep == 0) return NULL;
   sort_job job = {.args = args};
-  if (args->keep > MOST_INSERTED && !cpu_workspace_reserve(&job.workspace, stream, 2 * args->size, sizeof(entry)))
+  if (args->keep > MAX_INSERTED && !cpu_workspace_reserve(&job.workspace, stream, 2 * args->size, sizeof(entry)))
     return CPU_NO_MEMORY;
   cpu_parallel(args->rows, cpu_grain(16 * args->size), sort_rows, &job);
   return NULL;
@@ -90,8 +90,8 @@ moe_result cpu_sort_general(moe_stream *stream, const moe_sort_args *args) {
 
 // ---- Extremes
 
-static void find_extremes(void *context, int64_t first, int64_t last, int thread) {
-  const moe_extreme_args args = *(const moe_extreme_args *)context;
+static void find_min_max(void *context, int64_t first, int64_t last, int thread) {
+  const moe_min_max_args args = *(const moe_min_max_args *)context;
   for (int64_t line = first; line < last; line++) {
     int64_t start = line / args.axis.inner * args.axis.size * args.axis.inner + line % args.axis.inner;
     entry best = {UINT64_MAX, 0};
@@ -106,7 +106,7 @@ static void find_extremes(void *context, int64_t first, int64_t last, int thread
   }
 }
 
-moe_result cpu_extreme(moe_stream *stream, const moe_extreme_args *args) {
-  cpu_parallel(args->axis.outer * args->axis.inner, cpu_grain(8 * args->axis.size), find_extremes, (void *)args);
+moe_result cpu_min_max(moe_stream *stream, const moe_min_max_args *args) {
+  cpu_parallel(args->axis.outer * args->axis.inner, cpu_grain(8 * args->axis.size), find_min_max, (void *)args);
   return NULL;
 }

@@ -29,5 +29,24 @@ typedef struct {
   int64_t *spare_copies;  // [experts + 1]: expert e has copies spare_copies[e] to spare_copies[e + 1] - 1.
 } cpu_schedule;
 
-// No task gets more than `most_rows`. False when memory has run out.
-bool cpu_schedule_experts(cpu_schedule *schedule, moe_stream *stream, const moe_experts_args *args, int64_t most_rows);
+// No task gets more than `max_rows`. False when memory has run out.
+bool cpu_schedule_experts(cpu_schedule *schedule, moe_stream *stream, const moe_experts_args *args, int64_t max_rows);
+
+// Tasks that each read the weights of one expert.
+typedef struct {
+  int64_t count;
+  cpu_task *run;
+  void *context;
+  int64_t (*expert_of)(const void *list, int64_t number);
+  const void *list;
+} cpu_expert_tasks;
+
+// Runs them in order. If the projections are cached, it runs those of one run of experts after another. False when the
+// runtime could not bring those in.
+bool cpu_run_by_expert(moe_stream *stream, const moe_projection *maps, int count, cpu_expert_tasks tasks);
+
+cpu_expert_tasks cpu_tasks_of(const cpu_schedule *schedule, cpu_task *run, void *context);
+
+// Runs the tasks of a schedule, which read all the projections.
+bool cpu_run_schedule(const cpu_schedule *schedule, moe_stream *stream, const moe_experts_args *args, cpu_task *run,
+                      void *context);

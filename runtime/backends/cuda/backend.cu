@@ -1,16 +1,17 @@
 // The table.
 #include <nvtx3/nvToolsExt.h>
 
-#include "families.cuh"
+#include "kernels.cuh"
+#include "runtime/fast_path.cuh"
 
 namespace {
 
 #ifdef CUDA_EMULATED
-void hand_out(moe_stream *stream, void *block, size_t used, size_t capacity) {
+void poison_block(moe_stream *stream, void *block, size_t used, size_t capacity) {
   emu::recycle(Call(stream).device().stream, block, used, capacity);
 }
 #else
-constexpr auto hand_out = nullptr;
+constexpr auto poison_block = nullptr;
 #endif
 
 moe_result upload_entry(moe_stream *stream, void *to, const void *host, size_t bytes) {
@@ -22,10 +23,10 @@ void *native_stream(moe_stream *stream) { return Call(stream).device().stream; }
 
 void mark(const char *operation) { operation ? nvtxRangePushA(operation) : nvtxRangePop(); }
 
-template <auto family, class Arguments>
+template <class Arguments, void (*kernel)(Call &, const Arguments &)>
 moe_result entry(moe_stream *stream, const Arguments *arguments) {
   Call call(stream);
-  return call.guard([&] { family(call, *arguments); });
+  return call.guard([&] { kernel(call, *arguments); });
 }
 
 moe_backend make_table() {
@@ -35,7 +36,8 @@ moe_backend make_table() {
   table.open = open_device;
   table.allocate = allocate;
   table.release = release;
-  table.hand_out = hand_out;
+  table.free_bytes = free_bytes;
+  table.poison_block = poison_block;
   table.wait_for = wait_for;
   table.pin = pin;
   table.unpin = unpin;
@@ -45,44 +47,14 @@ moe_backend make_table() {
   table.take_fault = take_fault;
   table.native_stream = native_stream;
   table.mark = mark;
+  table.fast_paths = list_fast_paths;
   table.begin_capture = begin_capture;
   table.end_capture = end_capture;
   table.replay = replay;
   table.discard = discard;
-  table.map = entry<map>;
-  table.sum = entry<sum>;
-  table.extreme = entry<extreme>;
-  table.cumsum = entry<cumsum>;
-  table.sort = entry<sort>;
-  table.softmax = entry<softmax>;
-  table.softmax_backward = entry<softmax_backward>;
-  table.gather = entry<gather>;
-  table.scatter = entry<scatter>;
-  table.distinct = entry<distinct>;
-  table.bag_bounds = entry<bag_bounds>;
-  table.bag = entry<bag>;
-  table.bag_backward = entry<bag_backward>;
-  table.move_rows = entry<move_rows>;
-  table.gemm = entry<gemm>;
-  table.norm = entry<normalize>;
-  table.norm_backward = entry<normalize_backward>;
-  table.attention = entry<attention>;
-  table.attention_backward = entry<attention_backward>;
-  table.rotary = entry<rotary>;
-  table.cross_entropy = entry<cross_entropy>;
-  table.cross_entropy_backward = entry<cross_entropy_backward>;
-  table.random = entry<draw>;
-  table.dropout = entry<dropout>;
-  table.check_finite = entry<check_finite>;
-  table.softmax_topk = entry<softmax_topk>;
-  table.softmax_topk_backward = entry<softmax_topk_backward>;
-  table.sinkhorn = entry<sinkhorn>;
-  table.plan = entry<plan>;
-  table.experts = entry<experts>;
-  table.experts_backward = entry<experts_backward>;
-  table.sum_squares = entry<sum_squares>;
-  table.begin_step = entry<begin_step>;
-  table.update = entry<update>;
+#define INSTALL(name, Arguments) table.name = entry<Arguments, name>;
+  MOE_KERNELS(INSTALL)
+#undef INSTALL
   return table;
 }
 

@@ -1,5 +1,5 @@
-// Before a transfer, each rank sends every other a letter that says what it has called. So a transfer runs on all the
-// ranks or on none, and a rank that waits knows for whom.
+// The consistency check of a collective. Before a transfer, each rank sends every other a control message that says
+// what it has called. So a transfer runs on all the ranks or on none, and a rank that waits knows for whom.
 #include <stdarg.h>
 #include <stddef.h>
 #include <stdio.h>
@@ -9,71 +9,71 @@
 #include "internal.h"
 
 typedef struct {
-  letter_kind kind;
+  control_kind kind;
   uint32_t epoch;
-  moe_notice notice;
-} letter;
+  moe_call_descriptor descriptor;
+} control_message;
 
-typedef struct posting {
-  letter content;
+typedef struct pending_send {
+  control_message content;
   uint64_t number;
   int count;
-  struct posting *next;
+  struct pending_send *next;
   MPI_Request sends[];
-} posting;
+} pending_send;
 
-static posting *outbox;
-static uint64_t letters;
+static pending_send *pending_sends;
+static uint64_t control_count;
 
-uint64_t post_letter(moe_channel *channel, letter_kind kind, uint32_t epoch, const moe_notice *notice) {
-  posting *mail = calloc(1, sizeof *mail + (size_t)channel->size * sizeof(MPI_Request));
-  if (!mail) return 0;
-  mail->number = ++letters;
-  mail->content.kind = kind;
-  mail->content.epoch = epoch;
-  mail->content.notice = *notice;
-  int bytes = (int)(offsetof(letter, notice.text) + strlen(notice->text) + 1);
-  for (int rank = 0; rank < channel->size; rank++)
-    if (rank != channel->rank && MPI_Isend(&mail->content, bytes, MPI_BYTE, rank, NOTICE_TAG, channel->communicator,
-                                           &mail->sends[mail->count]) == MPI_SUCCESS)
-      mail->count++;
-  mail->next = outbox;
-  outbox = mail;
-  return mail->count == channel->size - 1 ? mail->number : 0;
+uint64_t send_control(moe_host_comm *comm, control_kind kind, uint32_t epoch, const moe_call_descriptor *descriptor) {
+  pending_send *pending = calloc(1, sizeof *pending + (size_t)comm->size * sizeof(MPI_Request));
+  if (!pending) return 0;
+  pending->number = ++control_count;
+  pending->content.kind = kind;
+  pending->content.epoch = epoch;
+  pending->content.descriptor = *descriptor;
+  int bytes = (int)(offsetof(control_message, descriptor.text) + strlen(descriptor->text) + 1);
+  for (int rank = 0; rank < comm->size; rank++)
+    if (rank != comm->rank && MPI_Isend(&pending->content, bytes, MPI_BYTE, rank, CONTROL_TAG, comm->handle,
+                                        &pending->sends[pending->count]) == MPI_SUCCESS)
+      pending->count++;
+  pending->next = pending_sends;
+  pending_sends = pending;
+  return pending->count == comm->size - 1 ? pending->number : 0;
 }
 
-bool all_letters_gone(void) {
-  for (posting **place = &outbox; *place;) {
-    posting *mail = *place;
+bool all_control_sent(void) {
+  for (pending_send **place = &pending_sends; *place;) {
+    pending_send *pending = *place;
     int gone = 0;
-    MPI_Testall(mail->count, mail->sends, &gone, MPI_STATUSES_IGNORE);
+    MPI_Testall(pending->count, pending->sends, &gone, MPI_STATUSES_IGNORE);
     if (gone) {
-      *place = mail->next;
-      free(mail);
+      *place = pending->next;
+      free(pending);
     } else {
-      place = &mail->next;
+      place = &pending->next;
     }
   }
-  return !outbox;
+  return !pending_sends;
 }
 
-bool is_letter_out(uint64_t number) {
-  const posting *mail = outbox;
-  while (mail && mail->number != number) mail = mail->next;
-  return mail != NULL;
+bool is_control_pending(uint64_t number) {
+  const pending_send *pending = pending_sends;
+  while (pending && pending->number != number) pending = pending->next;
+  return pending != NULL;
 }
 
-static bool read_letter(moe_channel *channel, int rank, letter *read) {
-  peer *from = &channel->peers[rank];
+static bool receive_control(moe_host_comm *comm, int rank, control_message *read) {
+  peer *from = &comm->peers[rank];
   int arrived = 0;
-  if (!from->ended) MPI_Iprobe(rank, NOTICE_TAG, channel->communicator, &arrived, MPI_STATUS_IGNORE);
+  if (!from->ended) MPI_Iprobe(rank, CONTROL_TAG, comm->handle, &arrived, MPI_STATUS_IGNORE);
   if (!arrived ||
-      MPI_Recv(read, sizeof *read, MPI_BYTE, rank, NOTICE_TAG, channel->communicator, MPI_STATUS_IGNORE) != MPI_SUCCESS)
+      MPI_Recv(read, sizeof *read, MPI_BYTE, rank, CONTROL_TAG, comm->handle, MPI_STATUS_IGNORE) != MPI_SUCCESS)
     return false;
   from->ended = read->kind == ENDS;
   if (read->kind == ABANDONS) {
     from->epoch = read->epoch + 1;
-    snprintf(from->cause, sizeof from->cause, "%s", read->notice.text);
+    snprintf(from->cause, sizeof from->cause, "%s", read->descriptor.text);
   }
   return true;
 }
@@ -86,23 +86,23 @@ void refuse(moe_request *request, const char *format, ...) {
   request->progress.stage = MOE_REFUSED;
 }
 
-// The first difference is noted, but the others are heard out: their letters belong to this request.
-static void compare(moe_request *request, int rank, const moe_notice *theirs) {
+// The first difference is noted, but the others are heard out: their control messages belong to this request.
+static void compare(moe_request *request, int rank, const moe_call_descriptor *theirs) {
   request->heard[rank] = true;
-  request->notice.balance += theirs->balance;
+  request->descriptor.balance += theirs->balance;
   request->progress.wants_grad |= theirs->wants_grad;
-  if (!*request->cause && strcmp(theirs->text, request->notice.text) != 0)
+  if (!*request->cause && strcmp(theirs->text, request->descriptor.text) != 0)
     snprintf(request->cause, sizeof request->cause, "rank %d has called %s instead",
-             request->channel->peers[rank].world_rank, theirs->text);
+             request->comm->peers[rank].world_rank, theirs->text);
 }
 
-// Letters of an epoch that this rank has left are passed over.
+// Control messages of an epoch that this rank has left are skipped.
 static void hear(moe_request *request, int rank) {
-  const peer *from = &request->channel->peers[rank];
+  const peer *from = &request->comm->peers[rank];
   uint32_t epoch = request->progress.epoch;
-  letter read;
-  while (!request->heard[rank] && from->epoch <= epoch && read_letter(request->channel, rank, &read))
-    if (read.kind == CALLS && read.epoch == epoch) compare(request, rank, &read.notice);
+  control_message read;
+  while (!request->heard[rank] && from->epoch <= epoch && receive_control(request->comm, rank, &read))
+    if (read.kind == CALLS && read.epoch == epoch) compare(request, rank, &read.descriptor);
   if (request->heard[rank]) return;
   request->progress.abandoned = from->epoch > epoch;
   if (request->progress.abandoned)
@@ -113,24 +113,24 @@ static void hear(moe_request *request, int rank) {
 
 bool hear_ranks(moe_request *request) {
   bool all = true;
-  for (int rank = 0; rank < request->channel->size && request->progress.stage != MOE_REFUSED; rank++) {
+  for (int rank = 0; rank < request->comm->size && request->progress.stage != MOE_REFUSED; rank++) {
     hear(request, rank);
     all = all && request->heard[rank];
   }
   if (!all) return false;
   if (*request->cause)
     request->progress.stage = MOE_REFUSED;
-  else if (request->notice.balance != 0)
+  else if (request->descriptor.balance != 0)
     refuse(request, "the ranks disagree about the sizes: a part that one sends is not as long as another expects");
   return request->progress.stage != MOE_REFUSED;
 }
 
-bool all_have_ended(moe_channel *channel) {
+bool all_have_ended(moe_host_comm *comm) {
   bool all = true;
-  for (int rank = 0; rank < channel->size; rank++) {
-    if (rank == channel->rank) continue;
-    for (letter unread; read_letter(channel, rank, &unread);) continue;
-    all = all && channel->peers[rank].ended;
+  for (int rank = 0; rank < comm->size; rank++) {
+    if (rank == comm->rank) continue;
+    for (control_message unread; receive_control(comm, rank, &unread);) continue;
+    all = all && comm->peers[rank].ended;
   }
   return all;
 }

@@ -27,7 +27,7 @@ static int reduce(moe_request *request) {
   for (int64_t done = 0; !error && done < whole_bytes(t); done += PIECE_BYTES)
     error = MPI_Iallreduce(t->in == t->out ? MPI_IN_PLACE : (const char *)t->in + done, (char *)t->out + done,
                            piece_at(done, whole_bytes(t)) / (int)moe_dtype_size(t->dtype), type, op,
-                           request->channel->communicator, next_part(request));
+                           request->comm->handle, next_part(request));
   return error;
 }
 
@@ -35,25 +35,25 @@ static int broadcast(moe_request *request) {
   const moe_transfer *t = request->transfer;
   int error = MPI_SUCCESS;
   for (int64_t done = 0; !error && done < whole_bytes(t); done += PIECE_BYTES)
-    error = MPI_Ibcast((char *)t->out + done, piece_at(done, whole_bytes(t)), MPI_BYTE, t->root,
-                       request->channel->communicator, next_part(request));
+    error = MPI_Ibcast((char *)t->out + done, piece_at(done, whole_bytes(t)), MPI_BYTE, t->root, request->comm->handle,
+                       next_part(request));
   return error;
 }
 
 // Each rank starts with its own neighbour, so that they do not all turn to the same one.
 static int exchange(moe_request *request) {
   const moe_transfer *t = request->transfer;
-  const moe_channel *channel = request->channel;
-  int self = channel->rank, size = channel->size, error = MPI_SUCCESS;
+  const moe_host_comm *comm = request->comm;
+  int self = comm->rank, size = comm->size, error = MPI_SUCCESS;
   for (int distance = 1; distance < size; distance++) {
     int to = (self + distance) % size, from = (self + size - distance) % size;
     moe_span sent = t->sends[to], received = t->receives[from];
     for (int64_t done = 0; !error && done < received.bytes; done += PIECE_BYTES)
       error = MPI_Irecv((char *)t->out + received.offset + done, piece_at(done, received.bytes), MPI_BYTE, from,
-                        DATA_TAG, channel->communicator, next_part(request));
+                        DATA_TAG, comm->handle, next_part(request));
     for (int64_t done = 0; !error && done < sent.bytes; done += PIECE_BYTES)
       error = MPI_Isend((const char *)t->in + sent.offset + done, piece_at(done, sent.bytes), MPI_BYTE, to, DATA_TAG,
-                        channel->communicator, next_part(request));
+                        comm->handle, next_part(request));
   }
   memcpy((char *)t->out + t->receives[self].offset, (const char *)t->in + t->sends[self].offset,
          (size_t)t->sends[self].bytes);
@@ -66,7 +66,7 @@ static void give_up(int error) { MPI_Comm_call_errhandler(MPI_COMM_SELF, error);
 void start_moving(moe_request *request) {
   const moe_transfer *t = request->transfer;
   int64_t most = 1 + pieces(whole_bytes(t));
-  for (int rank = 0; t->kind >= MOE_TRANSFER_EXCHANGE && rank < request->channel->size; rank++)
+  for (int rank = 0; t->kind >= MOE_TRANSFER_EXCHANGE && rank < request->comm->size; rank++)
     most += pieces(t->sends[rank].bytes) + pieces(t->receives[rank].bytes);
   request->parts = malloc((size_t)most * sizeof(MPI_Request));
   int error = !request->parts                     ? MPI_ERR_NO_MEM
@@ -78,10 +78,10 @@ void start_moving(moe_request *request) {
   request->progress.stage = MOE_MOVING;
 }
 
-// A send need not advance between calls of MPI. So a rank that went on before its letter had gone could leave the
-// others waiting for it, while it waits for them in NCCL.
+// A send need not advance between calls of MPI. So a rank that went on before its control message had gone could leave
+// the others waiting for it, while it waits for them in NCCL.
 void keep_moving(moe_request *request) {
   int done = 0, error = MPI_Testall(request->part_count, request->parts, &done, MPI_STATUSES_IGNORE);
   if (error) give_up(error);
-  if (done && !is_letter_out(request->letter)) request->progress.stage = MOE_DONE;
+  if (done && !is_control_pending(request->control_number)) request->progress.stage = MOE_DONE;
 }

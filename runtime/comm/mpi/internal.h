@@ -4,30 +4,30 @@
 
 #include "moe/transport.h"
 
-enum { NOTICE_TAG = 1, DATA_TAG = 2 };
+enum { CONTROL_TAG = 1, DATA_TAG = 2 };
 
-// What is known of another rank of a channel.
+// What is known of another rank of a communicator.
 typedef struct {
   int world_rank;
   uint32_t epoch;  // It has abandoned all before this one.
   bool ended;
-  char cause[MOE_NOTICE_TEXT];  // Of the last that it abandoned.
+  char cause[MOE_CALL_TEXT];  // Of the last that it abandoned.
 } peer;
 
-struct moe_channel {
-  MPI_Comm communicator;
+struct moe_host_comm {
+  MPI_Comm handle;
   int rank, size;
-  moe_channel *next;
+  moe_host_comm *next;
   peer peers[];
 };
 
 struct moe_request {
-  moe_channel *channel;
-  moe_notice notice;  // Its balance and wants_grad take in those heard.
-  uint64_t letter;    // The number of the one that carries the notice.
+  moe_host_comm *comm;
+  moe_call_descriptor descriptor;  // Its balance and wants_grad take in those heard.
+  uint64_t control_number;         // The number of the one that carries the descriptor.
   const moe_transfer *transfer;
   moe_progress progress;
-  char cause[3 * MOE_NOTICE_TEXT];
+  char cause[3 * MOE_CALL_TEXT];
   MPI_Request *parts;
   int part_count;
   moe_request *next;
@@ -36,16 +36,16 @@ struct moe_request {
 
 // ---- Agreeing (agreement.c)
 
-typedef enum { CALLS, ABANDONS, ENDS } letter_kind;
+typedef enum { CALLS, ABANDONS, ENDS } control_kind;
 
-// To every other rank of the channel. Returns the letter's number, or 0 on failure.
-uint64_t post_letter(moe_channel *channel, letter_kind kind, uint32_t epoch, const moe_notice *notice);
-bool all_letters_gone(void);
-bool is_letter_out(uint64_t number);  // As of the last all_letters_gone.
+// To every other rank of the communicator. Returns the control message's number, or 0 on failure.
+uint64_t send_control(moe_host_comm *comm, control_kind kind, uint32_t epoch, const moe_call_descriptor *descriptor);
+bool all_control_sent(void);
+bool is_control_pending(uint64_t number);  // As of the last all_control_sent.
 
-// Reads what has arrived for the oldest request of a channel that still awaits ranks. Returns whether all agree.
+// Reads what has arrived for the oldest request of a communicator that still awaits ranks. Returns whether all agree.
 bool hear_ranks(moe_request *request);
-bool all_have_ended(moe_channel *channel);
+bool all_have_ended(moe_host_comm *comm);
 
 void refuse(moe_request *request, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
@@ -54,3 +54,8 @@ void refuse(moe_request *request, const char *format, ...) __attribute__((format
 void start_moving(moe_request *request);
 void keep_moving(moe_request *request);
 const char *error_text(int code);
+
+// ---- Ending a job (watchdog.c)
+
+// Comes just before this rank ends the job with a failure.
+void start_watchdog(void);

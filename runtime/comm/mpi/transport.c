@@ -1,5 +1,5 @@
-// The MPI transport: its channels, its requests, and the thread that keeps them going. MPI moves data only while it is
-// being called, so without that thread nothing would overlap.
+// The MPI transport: its communicators, its requests, and the thread that keeps them going. MPI moves data only while
+// it is being called, so without that thread nothing would overlap.
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -14,7 +14,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t wanted = PTHREAD_COND_INITIALIZER;
 static bool has_thread, carrying_on;
 
-static moe_channel *channels;
+static moe_host_comm *comms;
 static moe_request *under_way;  // The oldest first.
 static uint32_t epoch;
 
@@ -30,17 +30,17 @@ static bool start_thread(pthread_t *thread, void *(*run)(void *), void *argument
   return started;
 }
 
-// ---- Channels
+// ---- Communicators
 
-static moe_result new_channel(MPI_Comm communicator, const int *members, moe_channel **made) {
+static moe_result new_comm(MPI_Comm communicator, const int *members, moe_host_comm **made) {
   int rank, size;
   MPI_Comm_rank(communicator, &rank);
   MPI_Comm_size(communicator, &size);
-  moe_channel *channel = calloc(1, sizeof *channel + (size_t)size * sizeof(peer));
-  if (!channel) return "out of host memory";
-  *channel = (moe_channel){communicator, rank, size, channels};
-  for (int i = 0; i < size; i++) channel->peers[i].world_rank = members ? members[i] : i;
-  *made = channels = channel;
+  moe_host_comm *comm = calloc(1, sizeof *comm + (size_t)size * sizeof(peer));
+  if (!comm) return "out of host memory";
+  *comm = (moe_host_comm){communicator, rank, size, comms};
+  for (int i = 0; i < size; i++) comm->peers[i].world_rank = members ? members[i] : i;
+  *made = comms = comm;
   return NULL;
 }
 
@@ -52,12 +52,13 @@ static void *watch_start(void *timeout) {
   for (int64_t naps = 0; !atomic_load(&has_started); naps++, nap(1000000 / NAPS_PER_SECOND))
     if ((double)naps > seconds * NAPS_PER_SECOND) {
       (void)fprintf(stderr, "luamoe: a rank has not called moe.parallel.init after %g s\n", seconds);
+      start_watchdog();
       _exit(1);
     }
   return NULL;
 }
 
-static moe_result open_world(double timeout, moe_channel **world, int *rank, int *size) {
+static moe_result open_world(double timeout, moe_host_comm **world, int *rank, int *size) {
   int is_started = 0;
   MPI_Initialized(&is_started);
   if (is_started) return "something else in this process has started MPI, which can start only once";
@@ -71,14 +72,14 @@ static moe_result open_world(double timeout, moe_channel **world, int *rank, int
   MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
   MPI_Comm_rank(MPI_COMM_WORLD, rank);
   MPI_Comm_size(MPI_COMM_WORLD, size);
-  return new_channel(MPI_COMM_WORLD, NULL, world);
+  return new_comm(MPI_COMM_WORLD, NULL, world);
 }
 
-static moe_result split(moe_channel *parent, const int *members, int size, moe_channel **part) {
+static moe_result split(moe_host_comm *parent, const int *members, int size, moe_host_comm **part) {
   MPI_Comm communicator;
   pthread_mutex_lock(&lock);
-  int error = MPI_Comm_split(parent->communicator, size > 1 ? members[0] : MPI_UNDEFINED, parent->rank, &communicator);
-  moe_result result = error ? error_text(error) : size > 1 ? new_channel(communicator, members, part) : NULL;
+  int error = MPI_Comm_split(parent->handle, size > 1 ? members[0] : MPI_UNDEFINED, parent->rank, &communicator);
+  moe_result result = error ? error_text(error) : size > 1 ? new_comm(communicator, members, part) : NULL;
   pthread_mutex_unlock(&lock);
   return result;
 }
@@ -87,14 +88,14 @@ static moe_result split(moe_channel *parent, const int *members, int size, moe_c
 
 static bool is_next_to_agree(const moe_request *request) {
   for (const moe_request *older = under_way; older != request; older = older->next)
-    if (older->channel == request->channel && older->progress.stage == MOE_AWAITING_RANKS) return false;
+    if (older->comm == request->comm && older->progress.stage == MOE_AWAITING_RANKS) return false;
   return request->progress.stage == MOE_AWAITING_RANKS;
 }
 
 // Returns whether data is on its way.
 static bool advance(void) {
   bool moving = false;
-  all_letters_gone();
+  all_control_sent();
   for (moe_request **place = &under_way; *place;) {
     moe_request *request = *place;
     if (is_next_to_agree(request) && hear_ranks(request)) start_moving(request);
@@ -108,17 +109,17 @@ static bool advance(void) {
   return moving;
 }
 
-static moe_request *start(moe_channel *channel, const moe_notice *notice, const moe_transfer *transfer) {
-  moe_request *request = calloc(1, sizeof *request + (size_t)channel->size * sizeof(bool));
+static moe_request *start(moe_host_comm *comm, const moe_call_descriptor *descriptor, const moe_transfer *transfer) {
+  moe_request *request = calloc(1, sizeof *request + (size_t)comm->size * sizeof(bool));
   if (!request) return NULL;
-  request->channel = channel;
-  request->notice = *notice;
+  request->comm = comm;
+  request->descriptor = *descriptor;
   request->transfer = transfer;
-  request->progress = (moe_progress){.wants_grad = notice->wants_grad, .epoch = epoch, .cause = request->cause};
-  request->heard[channel->rank] = true;
+  request->progress = (moe_progress){.wants_grad = descriptor->wants_grad, .epoch = epoch, .cause = request->cause};
+  request->heard[comm->rank] = true;
   pthread_mutex_lock(&lock);
-  request->letter = post_letter(channel, CALLS, epoch, notice);
-  if (!request->letter) refuse(request, "MPI could not reach the other ranks");
+  request->control_number = send_control(comm, CALLS, epoch, descriptor);
+  if (!request->control_number) refuse(request, "MPI could not reach the other ranks");
   moe_request **end = &under_way;
   while (*end) end = &(*end)->next;
   *end = request;
@@ -153,7 +154,7 @@ static void *drive(void *unused) {
     pthread_mutex_lock(&lock);
     while (!carrying_on) pthread_cond_wait(&wanted, &lock);
     bool moving = advance();
-    carrying_on = under_way || !all_letters_gone();
+    carrying_on = under_way || !all_control_sent();
     pthread_mutex_unlock(&lock);
     nap(moving ? 20 : 200);
   }
@@ -161,7 +162,7 @@ static void *drive(void *unused) {
 }
 
 // If there can be no thread, requests still advance whenever one is polled.
-static void carry_on(void) {
+static void run_progress_thread(void) {
   pthread_t thread;
   has_thread = has_thread || (start_thread(&thread, drive, NULL) && pthread_detach(thread) == 0);
   pthread_mutex_lock(&lock);
@@ -172,19 +173,19 @@ static void carry_on(void) {
 
 // ---- Giving up, and ending
 
-static void tell_everyone(letter_kind kind, const char *text) {
-  moe_notice notice = {0};
-  snprintf(notice.text, sizeof notice.text, "%s", text);
-  for (moe_channel *channel = channels; channel; channel = channel->next) post_letter(channel, kind, epoch, &notice);
+static void tell_everyone(control_kind kind, const char *text) {
+  moe_call_descriptor descriptor = {0};
+  snprintf(descriptor.text, sizeof descriptor.text, "%s", text);
+  for (moe_host_comm *comm = comms; comm; comm = comm->next) send_control(comm, kind, epoch, &descriptor);
 }
 
 static void abandon(const char *cause) {
   pthread_mutex_lock(&lock);
   tell_everyone(ABANDONS, cause);
   epoch++;
-  bool is_told = all_letters_gone();
+  bool is_told = all_control_sent();
   pthread_mutex_unlock(&lock);
-  if (!is_told) carry_on();
+  if (!is_told) run_progress_thread();
 }
 
 static uint32_t current_epoch(void) { return epoch; }
@@ -193,13 +194,15 @@ static uint32_t current_epoch(void) { return epoch; }
 // The lock is kept, which stops the thread for good.
 static void close_world(int exit_status) {
   pthread_mutex_lock(&lock);
-  if (exit_status != 0) MPI_Abort(MPI_COMM_WORLD, exit_status);
+  if (exit_status != 0) {
+    start_watchdog();
+    MPI_Abort(MPI_COMM_WORLD, exit_status);
+  }
   tell_everyone(ENDS, "");
   for (bool alone = false; !alone; nap(alone ? 0 : 1000)) {
     advance();
-    alone = !under_way && all_letters_gone();
-    for (moe_channel *channel = channels; channel && !under_way; channel = channel->next)
-      alone &= all_have_ended(channel);
+    alone = !under_way && all_control_sent();
+    for (moe_host_comm *comm = comms; comm && !under_way; comm = comm->next) alone &= all_have_ended(comm);
   }
   MPI_Finalize();
 }
@@ -211,7 +214,7 @@ const moe_host_transport *moe_mpi_entry(int version) {
       .start = start,
       .poll = poll_request,
       .has_heard = has_heard,
-      .carry_on = carry_on,
+      .run_progress_thread = run_progress_thread,
       .release = release,
       .abandon = abandon,
       .epoch = current_epoch,

@@ -8,28 +8,28 @@
 
 #include "moe/transport.h"
 
-struct moe_link {
-  ncclComm_t communicator;
+struct moe_gpu_comm {
+  ncclComm_t handle;
   int size;
-  moe_link *next;
+  moe_gpu_comm *next;
 };
 
 namespace {
 
-static_assert(sizeof(ncclUniqueId) == MOE_LINK_ID);
+static_assert(sizeof(ncclUniqueId) == MOE_COMM_ID);
 
 // The end of a transfer.
-struct Ticket {
+struct Event {
   cudaEvent_t event;
-  Ticket *next_idle;
+  Event *next_idle;
 };
 
 struct Gpu {
   int index;
   cudaStream_t compute, stream;
   cudaEvent_t inputs_ready;
-  moe_link *links;
-  Ticket *idle;
+  moe_gpu_comm *comms;
+  Event *idle;
 } gpu;
 
 // One call into the transport. The first failure sticks.
@@ -51,7 +51,7 @@ class Call {
 
  private:
   bool fail(const char *source, const char *text, const char *details) {
-    static char message[MOE_NOTICE_TEXT];
+    static char message[MOE_CALL_TEXT];
     if (!failure_) snprintf(message, sizeof message, "%s%s%s%s", source, text, *details ? ": " : "", details);
     failure_ = message;
     return false;
@@ -69,7 +69,7 @@ moe_result name_gpu(int index, char name[MOE_GPU_NAME]) {
   return call.result();
 }
 
-moe_result new_id(char id[MOE_LINK_ID]) {
+moe_result new_id(char id[MOE_COMM_ID]) {
   Call call;
   ncclUniqueId made;
   if (call.check(ncclGetUniqueId(&made))) memcpy(id, &made, sizeof made);
@@ -77,7 +77,7 @@ moe_result new_id(char id[MOE_LINK_ID]) {
 }
 
 // NCCL comes first, for the same reason.
-moe_result join(int index, void *compute_stream, const char id[MOE_LINK_ID], int rank, int size, moe_link **link) {
+moe_result join(int index, void *compute_stream, const char id[MOE_COMM_ID], int rank, int size, moe_gpu_comm **comm) {
   Call call(index);
   ncclUniqueId shared;
   memcpy(&shared, id, sizeof shared);
@@ -85,100 +85,103 @@ moe_result join(int index, void *compute_stream, const char id[MOE_LINK_ID], int
   if (!call.check(ncclCommInitRank(&communicator, size, shared, rank))) return call.result();
   gpu.compute = static_cast<cudaStream_t>(compute_stream);
   if (!gpu.inputs_ready) call.check(cudaEventCreateWithFlags(&gpu.inputs_ready, cudaEventDisableTiming));
-  if (!gpu.stream) call.check(cudaStreamCreateWithFlags(&gpu.stream, cudaStreamNonBlocking));
-  moe_link *made = call.result() ? nullptr : new (std::nothrow) moe_link{communicator, size, gpu.links};
+  // A transfer and the kernel that overlaps it become ready together, and the transfer's blocks must be placed first.
+  int least, greatest;
+  if (!gpu.stream && call.check(cudaDeviceGetStreamPriorityRange(&least, &greatest)))
+    call.check(cudaStreamCreateWithPriority(&gpu.stream, cudaStreamNonBlocking, greatest));
+  moe_gpu_comm *made = call.result() ? nullptr : new (std::nothrow) moe_gpu_comm{communicator, size, gpu.comms};
   if (call.check_memory(made))
-    *link = gpu.links = made;
+    *comm = gpu.comms = made;
   else
     ncclCommAbort(communicator);
   return call.result();
 }
 
-ncclResult_t reduce(const moe_link &link, const moe_transfer &t) {
+ncclResult_t reduce(const moe_gpu_comm &comm, const moe_transfer &t) {
   ncclDataType_t type = t.dtype == MOE_FLOAT32 ? ncclFloat32 : t.dtype == MOE_INT32 ? ncclInt32 : ncclInt64;
   ncclRedOp_t op = t.reduction == MOE_REDUCE_SUM ? ncclSum : t.reduction == MOE_REDUCE_MIN ? ncclMin : ncclMax;
-  return ncclAllReduce(t.in, t.out, t.count, type, op, link.communicator, gpu.stream);
+  return ncclAllReduce(t.in, t.out, t.count, type, op, comm.handle, gpu.stream);
 }
 
 // The ranks have agreed on the sizes, so both ends leave out the same empty parts.
-void exchange(Call &call, const moe_link &link, const moe_transfer &t) {
+void exchange(Call &call, const moe_gpu_comm &comm, const moe_transfer &t) {
   if (!call.check(ncclGroupStart())) return;
-  for (int rank = 0; rank < link.size; rank++) {
+  for (int rank = 0; rank < comm.size; rank++) {
     moe_span sent = t.sends[rank], received = t.receives[rank];
     if (sent.bytes)
-      call.check(ncclSend(static_cast<const char *>(t.in) + sent.offset, sent.bytes, ncclUint8, rank, link.communicator,
+      call.check(ncclSend(static_cast<const char *>(t.in) + sent.offset, sent.bytes, ncclUint8, rank, comm.handle,
                           gpu.stream));
     if (received.bytes)
-      call.check(ncclRecv(static_cast<char *>(t.out) + received.offset, received.bytes, ncclUint8, rank,
-                          link.communicator, gpu.stream));
+      call.check(ncclRecv(static_cast<char *>(t.out) + received.offset, received.bytes, ncclUint8, rank, comm.handle,
+                          gpu.stream));
   }
   call.check(ncclGroupEnd());
 }
 
-void enqueue(Call &call, const moe_link &link, const moe_transfer &t) {
+void enqueue(Call &call, const moe_gpu_comm &comm, const moe_transfer &t) {
   size_t bytes = t.count * moe_dtype_size(t.dtype);
   if (t.kind == MOE_TRANSFER_EXCHANGE)
-    exchange(call, link, t);
+    exchange(call, comm, t);
   else if (bytes && t.kind == MOE_TRANSFER_REDUCE)
-    call.check(reduce(link, t));
+    call.check(reduce(comm, t));
   else if (bytes && t.kind == MOE_TRANSFER_BROADCAST)
-    call.check(ncclBroadcast(t.out, t.out, bytes, ncclUint8, t.root, link.communicator, gpu.stream));
+    call.check(ncclBroadcast(t.out, t.out, bytes, ncclUint8, t.root, comm.handle, gpu.stream));
   else if (bytes && t.kind == MOE_TRANSFER_GATHER)
-    call.check(ncclAllGather(t.in, t.out, bytes / link.size, ncclUint8, link.communicator, gpu.stream));
+    call.check(ncclAllGather(t.in, t.out, bytes / comm.size, ncclUint8, comm.handle, gpu.stream));
 }
 
-void add_idle_ticket(Call &call) {
-  auto *made = new (std::nothrow) Ticket{};
+void add_idle_event(Call &call) {
+  auto *made = new (std::nothrow) Event{};
   if (call.check_memory(made) && call.check(cudaEventCreateWithFlags(&made->event, cudaEventDisableTiming)))
     gpu.idle = made;
   else
     delete made;
 }
 
-moe_result start(moe_link *link, const moe_transfer *transfer, void **ticket) {
+moe_result start(moe_gpu_comm *comm, const moe_transfer *transfer, void **event) {
   Call call;
-  if (!gpu.idle) add_idle_ticket(call);
+  if (!gpu.idle) add_idle_event(call);
   if (call.check(cudaEventRecord(gpu.inputs_ready, gpu.compute)) &&
       call.check(cudaStreamWaitEvent(gpu.stream, gpu.inputs_ready)))
-    enqueue(call, *link, *transfer);
+    enqueue(call, *comm, *transfer);
   if (call.result() || !call.check(cudaEventRecord(gpu.idle->event, gpu.stream))) return call.result();
-  *ticket = gpu.idle;
+  *event = gpu.idle;
   gpu.idle = gpu.idle->next_idle;
   return nullptr;
 }
 
-moe_result precede_compute(moe_link *, void *ticket) {
+moe_result precede_compute(moe_gpu_comm *, void *event) {
   Call call;
-  call.check(cudaStreamWaitEvent(gpu.compute, static_cast<Ticket *>(ticket)->event));
+  call.check(cudaStreamWaitEvent(gpu.compute, static_cast<Event *>(event)->event));
   return call.result();
 }
 
 // A transfer that has failed usually never ends, but it may.
-moe_result poll(moe_link *link, void *ticket, bool *done) {
+moe_result poll(moe_gpu_comm *comm, void *event, bool *done) {
   Call call;
-  cudaError_t state = cudaEventQuery(static_cast<Ticket *>(ticket)->event);
+  cudaError_t state = cudaEventQuery(static_cast<Event *>(event)->event);
   *done = state == cudaSuccess;
   if (state != cudaErrorNotReady) call.check(state);
-  ncclResult_t trouble = ncclSuccess;
-  if (call.check(ncclCommGetAsyncError(link->communicator, &trouble))) call.check(trouble);
+  ncclResult_t failure = ncclSuccess;
+  if (call.check(ncclCommGetAsyncError(comm->handle, &failure))) call.check(failure);
   return call.result();
 }
 
-void release(moe_link *, void *ticket) {
-  static_cast<Ticket *>(ticket)->next_idle = gpu.idle;
-  gpu.idle = static_cast<Ticket *>(ticket);
+void release(moe_gpu_comm *, void *event) {
+  static_cast<Event *>(event)->next_idle = gpu.idle;
+  gpu.idle = static_cast<Event *>(event);
 }
 
-// An abort waits for the device, so one at a time would wait for the next link's stuck transfer. ncclCommDestroy is of
-// no use even at a good end: it waits for the machine's other ranks, which may have aborted.
-void close_links() {
-  if (!gpu.links) return;
+// An abort waits for the device, so one at a time would wait for the next communicator's stuck transfer.
+// ncclCommDestroy is of no use even at a good end: it waits for the machine's other ranks, which may have aborted.
+void close_comms() {
+  if (!gpu.comms) return;
   Call call;
   call.check(ncclGroupStart());
-  while (moe_link *link = gpu.links) {
-    gpu.links = link->next;
-    call.check(ncclCommAbort(link->communicator));
-    delete link;
+  while (moe_gpu_comm *comm = gpu.comms) {
+    gpu.comms = comm->next;
+    call.check(ncclCommAbort(comm->handle));
+    delete comm;
   }
   call.check(ncclGroupEnd());
 }
@@ -186,6 +189,6 @@ void close_links() {
 }  // namespace
 
 const moe_gpu_transport *moe_nccl_entry(int version) {
-  static const moe_gpu_transport table = {name_gpu, new_id, join, start, precede_compute, poll, release, close_links};
+  static const moe_gpu_transport table = {name_gpu, new_id, join, start, precede_compute, poll, release, close_comms};
   return version == MOE_BACKEND_VERSION ? &table : nullptr;
 }

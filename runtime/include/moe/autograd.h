@@ -12,11 +12,26 @@ bool moe_set_requires_grad(moe_tensor *leaf, bool required);
 // them, may be NULL for a root of one element. Each node releases what it saved as it runs, unless `retain_graph`.
 bool moe_backward(moe_tensor *const *roots, moe_tensor *const *grads, int count, bool retain_graph);
 
+// Puts the gradient of `roots` for each of `inputs` into `found`, or NULL where they do not depend on it. No leaf's own
+// gradient changes. Unless an input is a leaf, the nodes that are older than all the inputs do not run.
+bool moe_gradients(moe_tensor *const *roots, moe_tensor *const *grads, int count, bool retain_graph,
+                   moe_tensor *const *inputs, int input_count, moe_tensor **found);
+
+// Has backward passes add up the gradient of a tensor that is no leaf, for moe_grad.
+bool moe_retain_grad(moe_tensor *tensor);
+
+// Gets a tensor's whole gradient from one backward pass, and returns the one to use instead.
+typedef moe_tensor *moe_grad_hook(void *context, moe_tensor *grad);
+
+// `context` is an object, which is retained. NULL removes the hook.
+bool moe_set_grad_hook(moe_tensor *tensor, moe_grad_hook *hook, void *context);
+
 // The backward of `weight` times a loss. Without a weight there is no gradient, but the collectives behind the loss
 // still run, and pass on what the other ranks send.
 bool moe_backward_weighted(moe_tensor *loss, moe_tensor *weight);
 
-// Has backward passes call `watcher` once their leaves have a `place`, and whenever one has `settled`. NULL ends that.
+// Has each backward pass call `watcher` before its first node, and whenever a leaf's gradient is complete. NULL ends
+// that.
 void moe_watch_leaves(void (*watcher)(void *context), void *context);
 
 // What the backward passes between these two add to any leaf is multiplied by `scale` at the end, unless it has been
@@ -27,8 +42,39 @@ bool moe_end_accumulation(moe_tensor *scale);
 // A leaf's gradient as a dense tensor, or NULL. A list of rows is added up, and stays dense from then on.
 moe_tensor *moe_grad(moe_tensor *leaf);
 
-// NULL clears it. No memory is touched: the next gradient to arrive takes the place.
+// NULL clears it. No memory is touched: the next gradient to arrive takes the place. Between a reduction and the next
+// step or backward pass, the new gradient is taken to have the scale of a reduced one.
 bool moe_set_grad(moe_tensor *leaf, moe_tensor *grad);
+
+// moe_grad refuses a leaf that holds only a shard of its reduced gradient. This gives it a gradient of its own shape
+// instead, which counts as this rank's own, and which the next reduction turns into the same result. Returns whether
+// there was a shard.
+bool moe_unshard_grad(moe_tensor *leaf);
+
+// ---- Activation checkpointing
+
+// moe_backward for a backward function that has recomputed its node's forward pass. Nodes older than that node made
+// tensors from outside the pass, which others may use too, so they are left to the enclosing backward pass.
+bool moe_backward_recomputed(moe_tensor *const *roots, moe_tensor *const *grads, int count);
+
+// The contents that some tensors had at one time. Nothing is copied until one is changed in place.
+typedef struct moe_snapshots moe_snapshots;
+
+moe_snapshots *moe_new_snapshots(void);
+
+// Between these two, moe_snapshot_tensor adds to the list each tensor that existed at the beginning. They may nest.
+void moe_begin_snapshots(moe_snapshots *list);
+void moe_end_snapshots(void);
+void moe_snapshot_tensor(const moe_tensor *tensor);
+
+// The present contents of the same tensors.
+moe_snapshots *moe_retake_snapshots(const moe_snapshots *earlier);
+
+// False if a tensor has changed and no copy was made: it is a parameter, or an optimizer or a graph has written it.
+bool moe_can_restore_snapshots(const moe_snapshots *list);
+
+// Gives the tensors that were copied their contents and their versions back.
+bool moe_restore_snapshots(const moe_snapshots *list);
 
 // ---- Defining an operation
 

@@ -3,8 +3,12 @@
 // "cpu" is built in. Any other device NAME is the library libmoe_NAME.so, which exports moe_backend_entry and links to
 // nothing of the runtime. It is looked for in the folders of MOE_BACKEND_PATH, then beside the runtime.
 #pragma once
+#include "moe/attention_kernels.h"
 #include "moe/embedding_kernels.h"
+#include "moe/kernel_choice.h"
 #include "moe/kernels.h"
+#include "moe/quantized_kernels.h"
+#include "moe/recurrent_kernels.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -22,7 +26,17 @@ typedef struct moe_stream {
   // Device memory from the runtime's pool, aligned as `allocate` gives it, and the kernel's until it returns. On NULL
   // the runtime has recorded why, and the kernel returns any message. Call it from the calling thread only.
   void *(*scratch)(struct moe_stream *stream, size_t bytes);
-  moe_expert_gemm expert_gemm;  // The user's choice, which may change between calls.
+  // A kernel calls this before the rare wait of its own. On false the wait might never end: the runtime has recorded
+  // why, and the kernel returns any message.
+  bool (*prepare_wait)(struct moe_stream *stream);
+  // Steps `run`, which starts as zeros, to the next experts that have rows, and brings in their weights of the `count`
+  // cached projections. Those stay until the next step. Off a host a run is one expert. After the last, `first` equals
+  // `end`. On false the runtime has recorded why, and the kernel returns any message.
+  bool (*next_experts)(struct moe_stream *stream, const moe_projection *maps, int count, moe_expert_run *run);
+  void (*warn)(const char *message);
+  moe_kernel_settings settings;
+  // Those of a GPU that a transfer under way needs. A kernel whose blocks stay until its end launches none for them.
+  int reserved_multiprocessors;
 } moe_stream;
 
 typedef struct {
@@ -36,9 +50,10 @@ typedef struct {
 
   void *(*allocate)(moe_stream *stream, size_t bytes);  // Aligned to 64 bytes or more. NULL when memory has run out.
   void (*release)(moe_stream *stream, void *block);     // May wait.
-  // Optional. The pool is handing out the first `used` bytes of a block: a checking build spoils what the block held,
+  size_t (*free_bytes)(moe_stream *stream);             // Optional: what `allocate` could still give. Never waits.
+  // Optional. The pool is handing out the first `used` bytes of a block: a checking build poisons what the block held,
   // and guards the rest.
-  void (*hand_out)(moe_stream *stream, void *block, size_t used, size_t capacity);
+  void (*poison_block)(moe_stream *stream, void *block, size_t used, size_t capacity);
 
   // Not for a host. A device may be opened twice, for a second queue. `wait_for` orders the stream's later work after
   // all that `other` has now. `pin` gives the address by which kernels can reach host memory.
@@ -54,52 +69,26 @@ typedef struct {
   moe_fault (*take_fault)(moe_stream *stream);
   void *(*native_stream)(moe_stream *stream);  // Optional: its cudaStream_t, for NCCL.
   void (*mark)(const char *operation);  // Optional: names the next kernel for a profiler. NULL follows the kernel.
+  // Optional. Checks the fast paths that have not been checked yet, which waits, and lists them all.
+  moe_result (*fast_paths)(moe_stream *stream, moe_fast_path list[MOE_MAX_FAST_PATHS], int *count);
 
   // Optional. Between the first two, the stream's work is recorded instead of done, and the runtime neither waits nor
-  // releases memory. A recording is made even on failure, and `discard` never waits.
+  // releases memory. An executable graph is made even on failure, and `discard` never waits.
   moe_result (*begin_capture)(moe_stream *stream);
-  moe_result (*end_capture)(moe_stream *stream, void **recording);
-  moe_result (*replay)(moe_stream *stream, void *recording);
-  void (*discard)(moe_stream *stream, void *recording);
+  moe_result (*end_capture)(moe_stream *stream, void **executable);
+  moe_result (*replay)(moe_stream *stream, void *executable);
+  void (*discard)(moe_stream *stream, void *executable);
 
-  moe_result (*map)(moe_stream *, const moe_map_args *);
-  moe_result (*sum)(moe_stream *, const moe_sum_args *);
-  moe_result (*extreme)(moe_stream *, const moe_extreme_args *);
-  moe_result (*cumsum)(moe_stream *, const moe_cumsum_args *);
-  moe_result (*sort)(moe_stream *, const moe_sort_args *);
-  moe_result (*softmax)(moe_stream *, const moe_softmax_args *);
-  moe_result (*softmax_backward)(moe_stream *, const moe_softmax_backward_args *);
-  moe_result (*gather)(moe_stream *, const moe_index_args *);
-  moe_result (*scatter)(moe_stream *, const moe_index_args *);
-  moe_result (*distinct)(moe_stream *, const moe_distinct_args *);
-  moe_result (*bag_bounds)(moe_stream *, const moe_bag_bounds_args *);
-  moe_result (*bag)(moe_stream *, const moe_bag_args *);
-  moe_result (*bag_backward)(moe_stream *, const moe_bag_backward_args *);
-  moe_result (*move_rows)(moe_stream *, const moe_move_rows_args *);
-  moe_result (*gemm)(moe_stream *, const moe_gemm_args *);
-  moe_result (*norm)(moe_stream *, const moe_norm_args *);
-  moe_result (*norm_backward)(moe_stream *, const moe_norm_backward_args *);
-  moe_result (*attention)(moe_stream *, const moe_attention_args *);
-  moe_result (*attention_backward)(moe_stream *, const moe_attention_backward_args *);
-  moe_result (*rotary)(moe_stream *, const moe_rotary_args *);
-  moe_result (*cross_entropy)(moe_stream *, const moe_cross_entropy_args *);
-  moe_result (*cross_entropy_backward)(moe_stream *, const moe_cross_entropy_backward_args *);
-  moe_result (*random)(moe_stream *, const moe_random_args *);
-  moe_result (*dropout)(moe_stream *, const moe_dropout_args *);
-  moe_result (*check_finite)(moe_stream *, const moe_check_finite_args *);
-  moe_result (*softmax_topk)(moe_stream *, const moe_softmax_topk_args *);
-  moe_result (*softmax_topk_backward)(moe_stream *, const moe_softmax_topk_backward_args *);
-  moe_result (*sinkhorn)(moe_stream *, const moe_sinkhorn_args *);
-  moe_result (*plan)(moe_stream *, const moe_plan_args *);
-  moe_result (*experts)(moe_stream *, const moe_experts_args *);
-  moe_result (*experts_backward)(moe_stream *, const moe_experts_backward_args *);
-  moe_result (*sum_squares)(moe_stream *, const moe_sum_squares_args *);
-  moe_result (*begin_step)(moe_stream *, const moe_begin_step_args *);
-  moe_result (*update)(moe_stream *, const moe_update_args *);
+  // Only the CPU's, so that a model has the same weights on every device: the nearest rows in MOE_INT8 or MOE_INT4.
+  moe_result (*quantize)(moe_stream *stream, const moe_dequantize_args *args);
+  // Only the CPU's: fills memory from an open file, and leaves the file's position alone.
+  moe_result (*read_file)(moe_stream *stream, void *to, int file, int64_t offset, size_t bytes);
+
+// NOLINTNEXTLINE(bugprone-macro-parentheses): the arguments are a field's name and a type.
+#define MOE_KERNEL_FIELD(name, arguments) moe_result (*name)(moe_stream *, const arguments *);
+  MOE_KERNELS(MOE_KERNEL_FIELD)
+#undef MOE_KERNEL_FIELD
 } moe_backend;
-
-// Raised whenever this file or kernels.h changes a layout or a meaning.
-enum { MOE_BACKEND_VERSION = 5 };
 
 // Returns NULL unless `version` is the one that the back end was built for.
 __attribute__((visibility("default"))) const moe_backend *moe_backend_entry(int version);

@@ -38,6 +38,7 @@ typedef struct {
   const int32_t *members;  // [count]
   const int32_t *bounds;   // [bags + 1]
   const float *weights;    // [count], or NULL. Only for MOE_BAG_SUM.
+  const int32_t *places;   // [bags]: the number that each bag has in the results. NULL: its own.
   void *out;               // [bags, width]
   int32_t *bag_of_entry;   // [count]: -1 where left out.
   float *shares;           // [count]: the derivative of a bag by an entry's row, where it wins.
@@ -49,7 +50,7 @@ typedef struct {
 typedef struct {
   int64_t distinct, count, width;
   moe_dtype dtype;
-  const int32_t *starts, *order;  // See moe_distinct_args.
+  const int32_t *starts, *order;  // See moe_distinct_args. `starts` may be a run from the middle.
   const int32_t *bag_of_entry;    // NULL: entry p is bag p.
   const float *shares;            // NULL: 1.
   const int32_t *winners;         // May be NULL.

@@ -29,6 +29,9 @@ moe_graph_fit moe_check_graph(const moe_graph *graph);
 // The graph must fit.
 bool moe_replay(const moe_graph *graph);
 
+// The same memory, with a version of its own. It hands out a part of a graph's buffer that no replay writes again.
+moe_tensor *moe_alias(moe_tensor *contiguous);
+
 // Tells a running capture that the work depends on whether a leaf has a gradient, or that this is about to change.
 void moe_capture_leaf(moe_tensor *leaf);
 

@@ -11,9 +11,9 @@ typedef struct moe_group {
   int rank, size;
   const int *members;  // Their ranks in the world.
 
-  moe_channel *channel;
-  moe_device *gpu;  // The one that its GPU tensors are on, once there has been one.
-  moe_link *link;   // NULL where they pass through host memory.
+  moe_host_comm *host_comm;
+  moe_device *gpu;         // The one that its GPU tensors are on, once there has been one.
+  moe_gpu_comm *gpu_comm;  // NULL where they pass through host memory.
   struct moe_group *next;
 } moe_group;
 
@@ -66,6 +66,9 @@ typedef struct {
   const char *purpose;  // For messages; ranks must agree on it. May be NULL.
   bool background;      // Whether it should advance before it is waited for. The same goes for its backward.
   bool in_place;        // For an all-reduce of a contiguous float32 tensor that has no history.
+  // Whether a GPU's experts leave NCCL some multiprocessors until the wait. It slows them, so it suits only a transfer
+  // that lasts about as long as the work before its wait.
+  bool needs_room;
 } moe_collective;
 
 typedef struct moe_handle moe_handle;

@@ -6,7 +6,7 @@
 // - Arrays are row-major and contiguous unless they come with strides, which count elements and are never negative.
 // - Outputs arrive holding garbage, and overlap no input unless a comment allows it.
 // - bfloat16 is widened on load and rounded to nearest even on store; sums are float32. A kernel of several
-//   products may round what lies between them to bfloat16, as tensor cores need.
+//   matmuls may round what lies between them to bfloat16, as tensor cores need.
 // - The same arguments give the same bits: the order of a sum depends on neither scheduling nor the thread count.
 // - A bad id touches no memory. Its result is zeros, and the kernel raises a fault.
 #pragma once
@@ -17,7 +17,7 @@
 // ---- Faults: errors that only the data can show.
 
 typedef enum {
-  MOE_FAULT_NONE,  // As a kernel's argument: pass over bad ids in silence.
+  MOE_FAULT_NONE,  // As a kernel's argument: skip bad ids in silence.
   MOE_FAULT_GATHER,
   MOE_FAULT_SCATTER,
   MOE_FAULT_INDEX_SELECT,
@@ -30,6 +30,7 @@ typedef enum {
   MOE_FAULT_DIVISION,
   MOE_FAULT_GRADIENT,
   MOE_FAULT_OFFSETS,
+  MOE_FAULT_MAX_ROUTES,
 } moe_fault_kind;
 
 // A device keeps its first fault until the host takes it.
@@ -89,6 +90,15 @@ typedef enum {
   MOE_MAP_WHERE,  // c ? a : b, where c is bool.
 } moe_map_op;
 
+// A label for a switch over integers, as in `case MOE_ANY_FLOAT_OP:`.
+// clang-format off
+#define MOE_ANY_FLOAT_OP \
+  MOE_MAP_EXP: case MOE_MAP_EXPM1: case MOE_MAP_LOG: case MOE_MAP_LOG1P: case MOE_MAP_SQRT: case MOE_MAP_RSQRT: \
+  case MOE_MAP_SIN: case MOE_MAP_COS: case MOE_MAP_TANH: case MOE_MAP_ERF: case MOE_MAP_SIGMOID: \
+  case MOE_MAP_SOFTPLUS: case MOE_MAP_GELU: case MOE_MAP_SILU: case MOE_MAP_FLOOR: case MOE_MAP_CEIL: \
+  case MOE_MAP_ROUND: case MOE_MAP_DIV: case MOE_MAP_POW: case MOE_MAP_GELU_BACKWARD: case MOE_MAP_SILU_BACKWARD
+// clang-format on
+
 typedef struct {
   void *data;  // NULL: every element is `real` (float types, not rounded to bfloat16) or `integer` (the others).
   moe_dtype dtype;
@@ -131,7 +141,7 @@ typedef struct {
   const void *in;
   void *values;      // [outer, inner]
   int64_t *indices;  // [outer, inner]
-} moe_extreme_args;
+} moe_min_max_args;
 
 // Inclusive running sums. dtype is a float type or int64.
 typedef struct {
@@ -206,6 +216,13 @@ typedef struct {
   bool accumulate;  // Whether the old `out` is added.
 } moe_gemm_args;
 
+// The same for one pair of matrices, where one of a, b and out is bfloat16 and the other two are float32. No float32
+// operand is rounded for a float32 result, and the bfloat16 matrix, which may be large, is never copied as float32.
+typedef struct {
+  moe_gemm_args gemm;  // `batch` is 1 and `dtype` float32. There is a bias only if `a` is the bfloat16 one.
+  moe_dtype a_dtype, b_dtype;
+} moe_mixed_gemm_args;
+
 // LayerNorm, or RMSNorm when `mean` is NULL: out = (in - mean) * rstd * gain + bias. size >= 1.
 typedef struct {
   int64_t rows, size;
@@ -231,43 +248,29 @@ typedef struct {
   float rate;
 } moe_dropout_mask;
 
-// [batch, heads, positions, width], with a stride of 1 along the width.
+// [batch, heads, positions, head_dim], with a stride of 1 along the last. attention_kernels.h has more of its users.
 typedef struct {
   void *data;
   int64_t batch_stride, head_stride, position_stride;
 } moe_heads;
 
-// out = dropout(softmax(scale * q k^T + mask)) v, without ever holding queries * keys scores of a long sequence.
-// Query head h reads key and value head h / (heads / kv_heads). A query that sees no key gives zeros.
-// The dropout index of a score is ((b * heads + h) * queries + i) * keys + j.
+// Turns pairs of each head's elements by an angle: (a, b) becomes (a cos - b sin, b cos + a sin). Elements from
+// 2 * pairs on are copied.
 typedef struct {
-  int64_t batch, heads, kv_heads, queries, keys, width;  // 1 <= width <= MOE_MAX_HEAD_WIDTH
-  moe_dtype dtype;
-  moe_heads q, k, v, out;
-  float *logsumexp;  // [batch, heads, queries], -inf where no key is seen; written forward, read backward.
-  float scale;
-  bool causal;           // Query i sees keys 0 to i + keys - queries: the queries are the last positions.
-  const void *mask;      // May be NULL. [batch, heads, queries, keys] by mask_strides.
-  moe_dtype mask_dtype;  // bool (true: may see), or float32 (added to the score).
-  int64_t mask_strides[4];
-  moe_dropout_mask dropout;
-} moe_attention_args;
-
-enum { MOE_MAX_HEAD_WIDTH = 256 };
-
-typedef struct {
-  moe_attention_args forward;  // With `out` as the forward kernel left it.
-  moe_heads grad_out, grad_q, grad_k, grad_v;
-} moe_attention_backward_args;
-
-// Turns elements j and j + pairs of each head by an angle: (a, b) becomes (a cos - b sin, b cos + a sin).
-typedef struct {
-  int64_t batch, heads, positions, pairs;  // A head's width is 2 * pairs.
+  int64_t batch, heads, positions, head_dim, pairs;
   moe_dtype dtype;
   moe_heads in, out;
-  const float *cosines, *sines;  // [positions, pairs]
+  const float *cosines, *sines;  // [batch, positions, pairs]
+  int64_t angle_batch_stride;    // Of those two: positions * pairs, or 0.
+  bool interleaved;              // Pair j is elements 2j and 2j + 1. Otherwise it is j and j + pairs.
   bool inverse;                  // Turns the other way, which is also the gradient.
 } moe_rotary_args;
+
+// logsumexp = max + log_sum, where `max` is near the row's largest value. The parts stay apart, as adding them loses
+// log_sum for a row that is far from 0.
+typedef struct {
+  float max, log_sum;
+} moe_logsumexp_parts;
 
 // losses[r] = logsumexp[r] - (1 - smoothing) * logits[r, label] - smoothing * mean(logits[r]); the last term is left
 // out when smoothing is 0. A row labelled `ignored` has loss and gradient 0. So has one with a bad label, for which
@@ -279,14 +282,14 @@ typedef struct {
   const int64_t *labels;  // [rows]
   int64_t ignored;
   float smoothing;
-  float *losses;     // [rows]; forward only.
-  float *logsumexp;  // [rows]; written forward, read backward.
+  float *losses;                   // [rows]; forward only.
+  moe_logsumexp_parts *logsumexp;  // [rows]; written forward, read backward.
 } moe_cross_entropy_args;
 
 typedef struct {
   moe_cross_entropy_args forward;
   const float *grad_losses;  // [rows]
-  void *grad_logits;
+  void *grad_logits;         // May be the logits.
 } moe_cross_entropy_backward_args;
 
 // ---- Random numbers (see moe/philox.h)
@@ -373,7 +376,7 @@ typedef struct {
   int32_t *route_of_row;  // [routes]: only the first offsets[experts] are written.
 } moe_plan_args;
 
-enum { MOE_MAX_EXPERTS = 65536, MOE_MAX_FACTORS = 3 };
+enum { MOE_MAX_EXPERTS = 65536, MOE_MAX_PROJECTIONS = 3 };
 
 // A finished plan. With `token_of_route` NULL, token t has routes t * top_k to t * top_k + top_k - 1. Otherwise it
 // has routes token_routes[token_offsets[t]] to token_routes[token_offsets[t + 1] - 1].
@@ -386,39 +389,69 @@ typedef struct {
   const float *weights;  // [routes]; a dropped route's may hold anything.
 } moe_routes;
 
-// How a GPU makes the experts' products. Other devices have one way only.
 typedef enum {
-  MOE_EXPERT_GEMM_AUTO,  // By a rule of the shapes.
-  MOE_EXPERT_GEMM_GROUPED,
-  MOE_EXPERT_GEMM_CUBLAS,
-  MOE_EXPERT_GEMM_TIMED,  // Whichever was faster in a shape's first calls, so runs need not repeat bit for bit.
-} moe_expert_gemm;
+  MOE_IDENTITY,
+  MOE_RELU,
+  MOE_GELU,
+  MOE_SILU,
+  MOE_RELU2,      // relu(x)^2
+  MOE_GELU_TANH,  // x * sigmoid(MOE_GELU_TANH_SCALE * (x + MOE_GELU_TANH_CUBIC * x^3)), the usual approximation.
+} moe_activation;
 
-typedef enum { MOE_IDENTITY, MOE_RELU, MOE_GELU, MOE_SILU } moe_activation;
+#define MOE_GELU_TANH_SCALE 1.5957691216f  // sqrt(8 / pi)
+#define MOE_GELU_TANH_CUBIC 0.044715f
+
+// The clamped SwiGLU of gpt-oss, for two projections. A limit of 0 is no clamping. Otherwise
+//   h = activation(alpha * min(p[0], limit)) / alpha * (clamp(p[1], -limit, limit) + 1)
+// A value at the limit still gets its gradient.
+typedef struct {
+  float limit, alpha;
+} moe_clamping;
+
+// How weights are stored, apart from the type of the activations that they multiply. quantized_kernels.h lays out the
+// quantized ones, which never get a gradient.
+typedef enum {
+  MOE_UNQUANTIZED,  // Each weight is one element of `dtype`. There are no scales.
+  MOE_INT8,
+  MOE_INT4,
+  MOE_MXFP4,
+  MOE_FP8,
+  MOE_FP8_32,
+} moe_weight_encoding;
+
+typedef struct {
+  moe_weight_encoding encoding;
+  moe_dtype dtype;  // Of the biases too.
+} moe_weight_format;
 
 // One linear map for each expert e: weight + e * weight_stride is [out, in] and bias + e * bias_stride is [out].
 // As a gradient it is float32, and a NULL pointer means that that part is not wanted.
 typedef struct {
-  void *weight, *bias;  // `bias` may be NULL.
-  int64_t weight_stride, bias_stride;
+  void *weight, *bias;                 // `bias` may be NULL.
+  int64_t weight_stride, bias_stride;  // In elements of the format's `dtype`, even for quantized weights.
+  // 0, unless the weights are behind an expert cache. A kernel then asks the stream's `next_experts` for them, which
+  // alone reads these two. `weight` is NULL on any device but a host.
+  int64_t cache_entry, cache_offset;
 } moe_projection;
 
 // For a row of token t and expert e, with p[f] = up[f](x[t]):
-//   h = hidden_dropout(activation(p[0]) * p[1] * ...)         over the first `factors`
+//   h = hidden_dropout(activation(p[0]) * p[1] * ...)         over the first `projections`
 //   y[t] = the sum over t's kept routes, in their order, of weight * output_dropout(down(h))
-// Plain, gated and SwiGLU experts differ only in their factors. A dropout index is (t * experts + e) * width + column.
+// A gated expert has its gate projection first, then its up. A dropout index is (t * experts + e) * width + column.
 typedef struct {
   moe_routes routes;
   int64_t d_model, d_ff;  // Both >= 1.
-  moe_dtype dtype;
+  moe_dtype dtype;        // Of x, y and what lies between them.
+  moe_weight_format weight_format;
   moe_activation activation;
-  int factors;
-  moe_projection up[MOE_MAX_FACTORS];  // [d_ff, d_model]
-  moe_projection down;                 // [d_model, d_ff]
+  moe_clamping clamping;
+  int projections;                         // How many of `up` there are.
+  moe_projection up[MOE_MAX_PROJECTIONS];  // [d_ff, d_model]
+  moe_projection down;                     // [d_model, d_ff]
   moe_dropout_mask hidden_dropout, output_dropout;
   const void *x;  // [tokens, d_model]
   void *y;        // [tokens, d_model]; forward only.
-  // Room for p, max_rows * factors * d_ff elements in a layout of the back end's choice: written forward, read
+  // Room for p, max_rows * projections * d_ff elements in a layout of the back end's choice: written forward, read
   // backward. NULL when no backward will follow.
   void *preactivation;
 } moe_experts_args;
@@ -429,9 +462,63 @@ typedef struct {
   const void *grad_y;
   void *grad_x;
   float *grad_weights;  // [routes], 0 for a dropped route.
-  moe_projection grad_up[MOE_MAX_FACTORS], grad_down;
+  moe_projection grad_up[MOE_MAX_PROJECTIONS], grad_down;
   bool accumulate;  // Whether grad_up and grad_down are added to.
 } moe_experts_backward_args;
+
+// Whether the gradient of down's weights is the only one wanted. It takes no matmul but its own.
+static inline bool moe_wants_only_down(const moe_experts_backward_args *args) {
+  for (int f = 0; f < args->forward.projections; f++)
+    if (args->grad_up[f].weight || args->grad_up[f].bias) return false;
+  return args->grad_down.weight && !args->grad_x && !args->grad_weights;
+}
+
+// The experts' steps one by one. `rows` is [max_rows, width], in the plan's order. Where a kernel writes such a matrix,
+// the rows from offsets[experts] on become zeros, and where it reads one they may hold anything.
+
+// rows[r] = tokens[the token of r], times its routing weight if `weighted`.
+typedef struct {
+  moe_routes routes;
+  int64_t width;  // >= 1
+  moe_dtype dtype;
+  bool weighted;
+  const void *tokens;
+  void *rows;  // May be NULL.
+  // Both NULL, or dots[route] = that token . other_rows[r], and 0 for a dropped route. It is the routing weights'
+  // gradient in the backward pass of `combine`.
+  const void *other_rows;
+  float *dots;
+} moe_dispatch_args;
+
+// tokens[t] = the sum over t's kept routes, in their order, of its row, times its routing weight if `weighted`.
+typedef struct {
+  moe_routes routes;
+  int64_t width;  // >= 1
+  moe_dtype dtype;
+  bool weighted;
+  const void *rows;
+  void *tokens;
+} moe_combine_args;
+
+// out[r] = projection(in[r]), with the matrix of r's expert. The routing weights are not read.
+typedef struct {
+  moe_routes routes;
+  int64_t inputs, outputs;  // Both >= 1.
+  moe_dtype dtype;
+  moe_weight_format weight_format;
+  moe_projection projection;  // [outputs, inputs]
+  const void *in;
+  void *out;  // Forward only.
+} moe_grouped_linear_args;
+
+// Every gradient may be NULL. An idle expert's are zeros, or unchanged under `accumulate`.
+typedef struct {
+  moe_grouped_linear_args forward;
+  const void *grad_out;
+  void *grad_in;
+  moe_projection grad_projection;
+  bool accumulate;  // Whether grad_projection is added to.
+} moe_grouped_linear_backward_args;
 
 // ---- Optimizers
 
@@ -442,9 +529,9 @@ typedef struct {
   const float *grad;
   const int64_t *rows;
   int64_t width;
-  float *master;          // The parameter, or its float32 copy.
-  uint16_t *rounded;      // NULL, or the bfloat16 parameter, which gets the new master.
-  float *first, *second;  // Moments, where the rule has them.
+  float *master;                // The parameter, or its float32 copy.
+  uint16_t *rounded;            // NULL, or the bfloat16 parameter, which gets the new master.
+  float *exp_avg, *exp_avg_sq;  // The moments, or SGD's momentum and Adagrad's sum. NULL where the rule has none.
 } moe_update_item;
 
 // *out = the sum of the squares of all the gradients. Only `count` and `grad` are read.
@@ -464,15 +551,15 @@ typedef struct {
   int64_t *step, *skipped;
 } moe_begin_step_args;
 
-// With g = *scale * grad, w = master, t = *step:
+// With g = *scale * grad, w = master, m = exp_avg, v = exp_avg_sq and t = *step:
 typedef enum {
-  // g += decay * w. With `first`: first = beta1 * first + g, and g = nesterov ? g + beta1 * first : first.
+  // g += decay * w. With momentum: m = beta1 * m + g, and g = nesterov ? g + beta1 * m : m.
   // w -= lr * g.
   MOE_SGD,
-  // first = beta1 * first + (1 - beta1) * g; second = beta2 * second + (1 - beta2) * g^2;
-  // w = w * (1 - lr * decay) - lr * first / (1 - beta1^t) / (sqrt(second / (1 - beta2^t)) + eps).
+  // m = beta1 * m + (1 - beta1) * g; v = beta2 * v + (1 - beta2) * g^2;
+  // w = w * (1 - lr * decay) - lr * m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + eps).
   MOE_ADAMW,
-  // g += decay * w; second += g^2; w -= lr * g / (sqrt(second) + eps).
+  // g += decay * w; v += g^2; w -= lr * g / (sqrt(v) + eps).
   MOE_ADAGRAD,
 } moe_update_rule;
 
@@ -496,3 +583,62 @@ typedef struct {
   const moe_update_group *groups;  // Host memory, valid during the call.
   int group_count;
 } moe_update_args;
+
+// ---- The list. Each back end's declarations and table are made from it, so one that lacks a kernel does not link.
+
+// Raised whenever this file or backend.h changes a layout or a meaning.
+enum { MOE_BACKEND_VERSION = 14 };
+
+// X(name, arguments) for each kernel. The other NAME_kernels.h have some of the structures.
+#define MOE_KERNELS(X) MOE_VECTOR_KERNELS(X) MOE_SCALAR_KERNELS(X)
+
+// Those that a CPU computes with wide vectors.
+#define MOE_VECTOR_KERNELS(X)                                  \
+  X(map, moe_map_args)                                         \
+  X(sum, moe_sum_args)                                         \
+  X(sort, moe_sort_args)                                       \
+  X(softmax, moe_softmax_args)                                 \
+  X(softmax_backward, moe_softmax_backward_args)               \
+  X(distinct, moe_distinct_args)                               \
+  X(bag, moe_bag_args)                                         \
+  X(bag_backward, moe_bag_backward_args)                       \
+  X(move_rows, moe_move_rows_args)                             \
+  X(gemm, moe_gemm_args)                                       \
+  X(mixed_gemm, moe_mixed_gemm_args)                           \
+  X(quantized_linear, moe_quantized_linear_args)               \
+  X(dequantize, moe_dequantize_args)                           \
+  X(norm, moe_norm_args)                                       \
+  X(norm_backward, moe_norm_backward_args)                     \
+  X(attention, moe_attention_args)                             \
+  X(attention_backward, moe_attention_backward_args)           \
+  X(rotary, moe_rotary_args)                                   \
+  X(causal_conv, moe_causal_conv_args)                         \
+  X(causal_conv_backward, moe_causal_conv_backward_args)       \
+  X(delta_rule, moe_delta_rule_args)                           \
+  X(delta_rule_backward, moe_delta_rule_backward_args)         \
+  X(cross_entropy, moe_cross_entropy_args)                     \
+  X(cross_entropy_backward, moe_cross_entropy_backward_args)   \
+  X(random, moe_random_args)                                   \
+  X(dropout, moe_dropout_args)                                 \
+  X(experts, moe_experts_args)                                 \
+  X(experts_backward, moe_experts_backward_args)               \
+  X(dispatch, moe_dispatch_args)                               \
+  X(combine, moe_combine_args)                                 \
+  X(grouped_linear, moe_grouped_linear_args)                   \
+  X(grouped_linear_backward, moe_grouped_linear_backward_args) \
+  X(sum_squares, moe_sum_squares_args)                         \
+  X(begin_step, moe_begin_step_args)                           \
+  X(update, moe_update_args)
+
+// Those that mostly compare and index.
+#define MOE_SCALAR_KERNELS(X)                              \
+  X(min_max, moe_min_max_args)                             \
+  X(cumsum, moe_cumsum_args)                               \
+  X(gather, moe_index_args)                                \
+  X(scatter, moe_index_args)                               \
+  X(bag_bounds, moe_bag_bounds_args)                       \
+  X(check_finite, moe_check_finite_args)                   \
+  X(softmax_topk, moe_softmax_topk_args)                   \
+  X(softmax_topk_backward, moe_softmax_topk_backward_args) \
+  X(sinkhorn, moe_sinkhorn_args)                           \
+  X(plan, moe_plan_args)

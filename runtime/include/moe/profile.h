@@ -16,7 +16,7 @@ typedef struct {
   int64_t kernels;
 } moe_measurement;
 
-enum { MOE_MOST_MEASUREMENTS = 1 << 20 };
+enum { MOE_MAX_MEASUREMENTS = 1 << 20, MOE_MOST_MEASUREMENTS = MOE_MAX_MEASUREMENTS };  // The second is an alias.
 
 // Until the stop, every operation waits for its device, so that the time of the work is its own.
 bool moe_start_profile(void);

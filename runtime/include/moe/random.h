@@ -13,7 +13,7 @@ typedef enum {
 typedef struct {
   uint64_t seed;
   uint64_t draws[MOE_RANDOM_STREAMS];
-  uint64_t lane;  // Ranks that hold different data have different lanes of the local stream. A new seed keeps it.
+  uint64_t lane;  // The local stream's subsequence, which differs for ranks with different data. A new seed keeps it.
 } moe_random_state;
 
 moe_random_state moe_get_random_state(void);

@@ -28,6 +28,8 @@ typedef struct {
   int64_t capacity;       // MOE_DROPLESS, or the most routes that an expert keeps.
   bool by_choice;         // Whether all first choices queue before all second ones. Otherwise: as listed.
   moe_tensor *priority;   // [tokens] or one for each route, or NULL. A full expert keeps the highest.
+  // 0, or a bound on the routes that are kept, by which a GPU then sizes its memory. Passing it raises a fault.
+  int64_t max_routes;
 } moe_plan_request;
 
 enum { MOE_DROPLESS = -1 };
@@ -36,8 +38,9 @@ enum { MOE_DROPLESS = -1 };
 typedef struct {
   moe_object object;
   int64_t tokens, experts, capacity;
-  int64_t max_rows;  // What the host knows: no more routes than this have been kept.
+  int64_t max_rows;  // What the host knows: no more routes than this have been kept. On a CPU it is exact.
   bool by_choice;
+  bool is_bounded;                                    // Whether max_rows rests on the request's max_routes.
   moe_tensor *kept, *slots;                           // int64, shaped like the routes; -1 where a route was dropped.
   moe_tensor *weights;                                // float32, as the policy gave them: see moe_plan_weights.
   moe_tensor *demand, *counts;                        // int64 [experts]: routes before and after dropping.
@@ -56,6 +59,9 @@ moe_plan *moe_plan_widen(const moe_plan *plan, int64_t experts);
 
 // The same plan with an exact `max_rows`, which saves memory where most entries are no route. It waits for the device.
 moe_plan *moe_plan_measure(const moe_plan *plan);
+
+// The same without a wait, for a caller who knows that at most `rows` routes are kept. More raise a fault.
+moe_plan *moe_plan_bound(const moe_plan *plan, int64_t rows);
 
 moe_tensor *moe_plan_weights(const moe_plan *plan);   // 0 where a route was dropped.
 moe_tensor *moe_plan_capacity(const moe_plan *plan);  // For a dropless plan, the largest demand.
@@ -95,6 +101,7 @@ typedef struct {
   moe_activation activation;
   bool halves;
   double hidden_dropout, output_dropout;
+  moe_clamping clamping;  // Only with a gate matrix, and without `halves`.
 } moe_experts_settings;
 
 typedef struct {
@@ -112,10 +119,24 @@ typedef struct {
   // same outputs.
   bool without_b_down;
   moe_tensor *output_key;  // NULL draws one.
+  moe_tensor *deferred;    // NULL, or from moe_experts_defer. It serves one call.
 } moe_experts_call;
+
+// Marks the place on the tape where a later call makes the gradient of w_down, which nothing else waits for. The call's
+// other gradients so come sooner, and can be sent meanwhile. NULL if w_down needs none.
+moe_tensor *moe_experts_defer(const moe_experts *experts);
 
 // For each token of x [..., d_model], the weighted sum of its experts' outputs.
 moe_tensor *moe_experts_apply(const moe_experts *experts, moe_tensor *x, const moe_plan *plan, moe_experts_call how);
 
-// Returns the old setting.
+// ---- The experts' steps one by one. Rows are [plan->max_rows, width]: the kept routes in expert order, and then
+// zeros.
+
+moe_tensor *moe_dispatch(moe_tensor *x, const moe_plan *plan);    // x is [..., width], with the plan's tokens.
+moe_tensor *moe_combine(moe_tensor *rows, const moe_plan *plan);  // [tokens, width]: the weighted sums.
+
+// weight is [experts, outputs, inputs], and bias is [experts, outputs] or NULL.
+moe_tensor *moe_grouped_linear(moe_tensor *rows, moe_tensor *weight, moe_tensor *bias, const moe_plan *plan);
+
+// Returns the old setting. moe_device_settings has the others.
 moe_expert_gemm moe_set_expert_gemm(moe_device *device, moe_expert_gemm gemm);

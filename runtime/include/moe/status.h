@@ -28,6 +28,10 @@ void moe_blame(const char *context);
 // Returns and clears the status. The message stays valid until the next failure.
 moe_status moe_take_status(const char **message);
 
+// A warning goes to the handler. There is none by default.
+void moe_set_warning_handler(void (*handler)(const char *message));
+void moe_warn(const char *message);
+
 // Whether all is well and `condition` holds. After a failure it is not evaluated, so it may follow pointers that a
 // failed call left NULL.
 #define MOE_CHECK(condition, ...) (!moe_failed() && ((condition) || (moe_fail(MOE_INVALID, __VA_ARGS__), false)))

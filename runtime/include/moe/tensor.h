@@ -28,6 +28,12 @@ typedef struct {
   int64_t first, blocks;
   struct moe_tensor *ids;      // int64, on the CPU; or NULL.
   struct moe_group *replicas;  // The ranks that hold the same part. NULL means all.
+  // Where `dim` is not the first dimension, that one may be cut too: the parameter has `length` of its positions, from
+  // `first` on, or else the positions `ids`. A length of 0 means all of them.
+  struct {
+    int64_t first, length;
+    struct moe_tensor *ids;
+  } rows;
 } moe_placement;
 
 // Read these fields freely; change them only through functions.
@@ -42,19 +48,13 @@ typedef struct moe_tensor {
   int64_t integer;
 
   bool requires_grad;
+  bool is_stacked;        // A table, or an optimizer's state for it, that is some rows of a cached stack of tables.
   struct moe_node *node;  // What computed it, as result number `output`. NULL for a leaf.
   int output;
   // A leaf's gradient, always float32. With `grad_ids` [n] it is a list of rows [n, ...], in which ids may repeat.
   struct moe_tensor *grad, *grad_ids;
-  bool is_set;       // As such a list's ids: whether none but -1 comes twice.
-  bool takes_rows;   // Whether it has been used in a way that gives such a list.
-  float grad_share;  // Once the gradient has been reduced between ranks, what makes it this rank's share again; else 0.
-  int awaited;       // Nodes of a running backward pass that have yet to add to it.
-  int place;         // For a watcher: 1 more than the nodes that always run before the last of those.
-  bool set_aside;    // Whether a running accumulation has put its earlier gradient by.
-  bool settled;      // Set whenever that falls to 0.
-  bool is_captured;  // Whether the running capture has noted its gradient.
-  moe_placement *placement;  // Only a parameter has one, and the optimizer's state for it.
+  struct moe_grad_state *grad_state;  // Private to autograd, and NULL until it has needed one.
+  moe_placement *placement;           // Only a parameter has one, and the optimizer's state for it.
 } moe_tensor;
 
 moe_tensor *moe_empty(moe_shape shape, moe_dtype dtype, moe_device *device);

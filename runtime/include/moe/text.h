@@ -4,13 +4,15 @@
 
 // ---- Lines
 
-// Reads a file as people save it: gzipped or not, with any line ending, in UTF-8, UTF-16 or UTF-32 with or without a
-// byte order mark. A line that is not valid UTF-8 is taken to be Windows-1252.
+// Reads a file that may be compressed (gzip, zstd, xz, bzip2) and have any line ending. A file has one encoding.
+// Unless it is given, that is UTF-8, UTF-16, UTF-32 or Windows-1252, with or without a byte order mark, and bytes that
+// do not fit it are an error.
 typedef struct moe_lines moe_lines;
 
 enum { MOE_MAX_LINE_BYTES = 16 << 20 };
 
 moe_lines *moe_lines_open(const char *path);
+moe_lines *moe_lines_open_as(const char *path, const char *encoding);  // A name that iconv knows, or NULL.
 
 // The next line in UTF-8, without its ending and valid until the next call. NULL after the last.
 const char *moe_next_line(moe_lines *lines, size_t *length);
@@ -24,6 +26,7 @@ int64_t moe_line_number(const moe_lines *lines);
 // All the lines of a file, each with a newline. They may be of any length, but neither the file nor the text may have
 // over `most_bytes`. The scope owns the result.
 const char *moe_read_text(const char *path, size_t most_bytes, size_t *length);
+const char *moe_read_text_as(const char *path, const char *encoding, size_t max_bytes, size_t *length);
 
 // ---- JSON
 
@@ -70,5 +73,5 @@ typedef struct {
   moe_tensor *ids;     // int64 [n, 26]: a hash of each category and its column.
 } moe_clicks;
 
-// The next `most` lines, or those that are left. Blank lines, a header and a title above it are passed over.
+// The next `most` lines, or those that are left. Blank lines, a header and a title above it are skipped.
 moe_clicks moe_read_clicks(moe_lines *lines, int64_t most, int64_t buckets);

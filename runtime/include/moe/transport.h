@@ -35,38 +35,39 @@ typedef struct {
 
 // ---- Host memory
 
-enum { MOE_NOTICE_TEXT = 400 };
+enum { MOE_CALL_TEXT = 400 };
 
 // What a rank tells the others before any data moves. A transfer runs only if all the texts are equal and the balances
 // add up to 0, and otherwise fails on every rank.
 typedef struct {
   uint64_t balance;
   bool wants_grad;
-  char text[MOE_NOTICE_TEXT];
-} moe_notice;
+  char text[MOE_CALL_TEXT];
+} moe_call_descriptor;
 
 typedef struct {
   enum { MOE_AWAITING_RANKS, MOE_MOVING, MOE_DONE, MOE_REFUSED } stage;
-  bool wants_grad;    // Whether any rank's notice said so.
+  bool wants_grad;    // Whether any rank's descriptor said so.
   uint32_t epoch;     // At its start.
   const char *cause;  // Why it was refused.
   bool abandoned;     // Whether that is the cause that another rank gave.
 } moe_progress;
 
-typedef struct moe_channel moe_channel;  // A group's communicator. It lasts as long as the process.
+typedef struct moe_host_comm moe_host_comm;  // A group's communicator. It lasts as long as the process.
 typedef struct moe_request moe_request;
 
 typedef struct {
   // MPI's start cannot be called off, so if the others have not come by the timeout, this says so and ends the process.
-  moe_result (*open)(double timeout, moe_channel **world, int *rank, int *size);
-  // All ranks of `parent` call it. `members` are the world ranks of this one's part; a part of one needs no channel.
-  moe_result (*split)(moe_channel *parent, const int *members, int size, moe_channel **part);
+  moe_result (*open)(double timeout, moe_host_comm **world, int *rank, int *size);
+  // All ranks of `parent` call it. `members` are the world ranks of this one's part; a part of one needs no
+  // communicator.
+  moe_result (*split)(moe_host_comm *parent, const int *members, int size, moe_host_comm **part);
 
-  moe_request *(*start)(moe_channel *channel, const moe_notice *notice,
+  moe_request *(*start)(moe_host_comm *comm, const moe_call_descriptor *descriptor,
                         const moe_transfer *transfer);  // NULL: no memory.
   moe_progress (*poll)(moe_request *request);
   bool (*has_heard)(const moe_request *request, int rank);
-  void (*carry_on)(void);                 // Lets a thread drive what has been started, until all of it has ended.
+  void (*run_progress_thread)(void);      // Lets a thread drive what has been started, until all of it has ended.
   void (*release)(moe_request *request);  // Once it is done or refused.
 
   // Ends this rank's epoch. Whatever another rank starts in that epoch, and this one has not, is refused with `cause`.
@@ -79,23 +80,24 @@ typedef struct {
 
 // ---- GPU memory. All transfers of a GPU run on one stream of their own, in the order in which they start.
 
-enum { MOE_GPU_NAME = 32, MOE_LINK_ID = 128 };
+enum { MOE_GPU_NAME = 32, MOE_COMM_ID = 128 };
 
-typedef struct moe_link moe_link;  // A group's communicator.
+typedef struct moe_gpu_comm moe_gpu_comm;  // A group's communicator.
 
 typedef struct {
   moe_result (*name_gpu)(int index, char name[MOE_GPU_NAME]);  // Unique on its machine.
-  moe_result (*new_id)(char id[MOE_LINK_ID]);
-  // Waits for the other ranks, with no deadline. All links are of one GPU, so name_gpu refuses a second.
-  moe_result (*join)(int index, void *compute_stream, const char id[MOE_LINK_ID], int rank, int size, moe_link **link);
+  moe_result (*new_id)(char id[MOE_COMM_ID]);
+  // Waits for the other ranks, with no deadline. All communicators are of one GPU, so name_gpu refuses a second.
+  moe_result (*join)(int index, void *compute_stream, const char id[MOE_COMM_ID], int rank, int size,
+                     moe_gpu_comm **comm);
 
-  // Starts once the compute stream has done what it holds now. `ticket` stands for the transfer's end.
-  moe_result (*start)(moe_link *link, const moe_transfer *transfer, void **ticket);
-  moe_result (*precede_compute)(moe_link *link, void *ticket);  // Holds the compute stream back, but not the host.
-  moe_result (*poll)(moe_link *link, void *ticket, bool *done);
-  void (*release)(moe_link *link, void *ticket);
+  // Starts once the compute stream has done what it holds now. `event` stands for the transfer's end.
+  moe_result (*start)(moe_gpu_comm *comm, const moe_transfer *transfer, void **event);
+  moe_result (*precede_compute)(moe_gpu_comm *comm, void *event);  // Holds the compute stream back, but not the host.
+  moe_result (*poll)(moe_gpu_comm *comm, void *event, bool *done);
+  void (*release)(moe_gpu_comm *comm, void *event);
 
-  void (*close)(void);  // Ends all links at once, with whatever they have not finished.
+  void (*close)(void);  // Ends all communicators at once, with whatever they have not finished.
 } moe_gpu_transport;
 
 // Each returns NULL unless `version` is the MOE_BACKEND_VERSION that it was built for.

@@ -33,7 +33,7 @@ unsigned block_size;
 unsigned turns[kMaxThreads];  // The ranks in running order; each warp's are together.
 unsigned turn, first_turn_of_warp;
 
-alignas(128) char shared[kMaxSharedBytes];
+alignas(1024) char shared[kMaxSharedBytes];
 
 dim3 unflatten(unsigned i, dim3 size) { return {i % size.x, i / size.x % size.y, i / size.x / size.y}; }
 
@@ -168,4 +168,16 @@ unsigned __match_any_sync(unsigned mask, int value) {
   };
   emu::meet_warp(mask, match, &mine);
   return mine.peers;
+}
+
+unsigned __ballot_sync(unsigned mask, bool holds) {
+  unsigned votes = holds;
+  auto count = [](void *const operands[32]) {
+    auto lanes = reinterpret_cast<unsigned *const *>(operands);
+    unsigned all = 0;
+    for (int i = 0; i < 32; i++) all |= *lanes[i] << i;
+    for (int i = 0; i < 32; i++) *lanes[i] = all;
+  };
+  emu::meet_warp(mask, count, &votes);
+  return votes;
 }

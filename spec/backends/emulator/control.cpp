@@ -1,5 +1,6 @@
 // The tests' controls and counters, and the report of a broken rule.
 #include <algorithm>
+#include <cmath>
 #include <cstdarg>
 #include <cstdio>
 #include <numeric>
@@ -41,6 +42,13 @@ void fail(const char *format, ...) {
   abort();
 }
 
+// The error is a function of the value, so runs repeat. Integers and short fractions, such as exp(0), stay exact.
+float approximate(float exact) {
+  uint32_t bits = __float_as_uint(exact);
+  if (!acts_as_gpu || !std::isnormal(exact) || exact == rintf(exact) || bits % 4096 == 0) return exact;
+  return __uint_as_float(bits + (bits * 2654435761u >> 16) % 3 - 1);
+}
+
 Order order() { return schedule.order; }
 
 void arrange(unsigned *items, unsigned count) {
@@ -49,12 +57,17 @@ void arrange(unsigned *items, unsigned count) {
   if (order() == Order::kRandom) std::shuffle(items, items + count, schedule.random);
 }
 
-bool is_omitted(SourceLine where) { return where.line == omitted_line && omitted_file == basename(where.file); }
+bool is_omitted(SourceLine where) {
+  if (where.line != omitted_line) return false;
+  size_t length = strlen(where.file);
+  return length >= omitted_file.size() && omitted_file == where.file + length - omitted_file.size();
+}
 
 }  // namespace emu
 
 long cuda_emu_host_syncs(void) { return emu::host_syncs; }
 long cuda_emu_launches(void) { return emu::launches; }
+long cuda_emu_blocks(void) { return emu::launched_blocks; }
 long cuda_emu_blas_calls(void) { return emu::blas_calls; }
 long cuda_emu_allocations(void) { return emu::allocations; }
 long cuda_emu_resources(void) { return emu::resources; }

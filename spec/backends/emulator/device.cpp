@@ -1,7 +1,7 @@
 // The devices, and the limits that they put on a launch.
 //
-// CUDA_EMU_DEVICES lists the devices' compute capabilities, and is "80 80" by default. An empty list is a machine
-// with no driver. CUDA_EMU_DRIVER is the driver's version, as 12040 for CUDA 12.4.
+// CUDA_EMU_DEVICES lists the devices' compute capabilities, and is "80 80" by default, or "90" with CUDA_EMU_AS_GPU. An
+// empty list is a machine with no driver. CUDA_EMU_DRIVER is the driver's version, as 12040 for CUDA 12.4.
 #include <algorithm>
 #include <cstdio>
 #include <map>
@@ -15,13 +15,18 @@ namespace {
 
 const std::vector<int> capabilities = [] {
   const char *text = getenv("CUDA_EMU_DEVICES");
-  if (!text) text = "80 80";
+  if (!text) text = acts_as_gpu ? "90" : "80 80";
   std::vector<int> list;
   for (char *end; int capability = strtol(text, &end, 10); text = end) list.push_back(capability);
   return list;
 }();
 
 bool exists(int device) { return device >= 0 && static_cast<size_t>(device) < capabilities.size(); }
+
+// Capabilities 9.0 and 10.0 have the most. Any other gets the least of any GPU from sm_80 on.
+size_t max_block_shared_bytes(int device) {
+  return capabilities[device] == 90 || capabilities[device] == 100 ? kMaxSharedBytes : 99 << 10;
+}
 
 std::map<std::pair<int, const void *>, size_t> shared_opt_ins;  // By device and kernel.
 
@@ -34,6 +39,8 @@ unsigned thread_limit(const void *kernel) {
 }
 
 }  // namespace
+
+int capability_of(int device) { return capabilities[device]; }
 
 size_t shared_limit(const void *kernel) {
   auto opt_in = shared_opt_ins.find({current_device, kernel});
@@ -53,6 +60,7 @@ cudaError_t launch(const cudaLaunchConfig_t &config, const void *kernel, size_t 
     return refuse(cudaErrorInvalidValue);
   if (parameter_bytes > kMaxParameterBytes) return refuse(cudaErrorInvalidValue);
   launches++;
+  launched_blocks += long{grid.x} * grid.y * grid.z;
   capture_kernel(kernel, config.dynamicSmemBytes);
   return enqueue(config.stream, [config, pinned, body = std::move(thread)] {
     if (!std::all_of(pinned.begin(), pinned.end(), is_pinned)) fail("a kernel uses host memory that is pinned no more");
@@ -93,7 +101,8 @@ cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute, int dev
     case cudaDevAttrComputeCapabilityMajor: *value = capabilities[device] / 10; break;
     case cudaDevAttrComputeCapabilityMinor: *value = capabilities[device] % 10; break;
     case cudaDevAttrMultiProcessorCount: *value = 3; break;  // So few that a persistent block takes several tiles.
-    case cudaDevAttrMaxSharedMemoryPerMultiprocessor: *value = kMaxSharedBytes + (1 << 10); break;
+    case cudaDevAttrMaxSharedMemoryPerMultiprocessor: *value = max_block_shared_bytes(device) + (1 << 10); break;
+    case cudaDevAttrMaxSharedMemoryPerBlockOptin: *value = max_block_shared_bytes(device); break;
   }
   return cudaSuccess;
 }
@@ -104,7 +113,7 @@ cudaError_t cudaDeviceGetPCIBusId(char *name, int length, int device) {
 }
 
 cudaError_t cudaFuncSetAttribute(const void *kernel, cudaFuncAttribute, int value) {
-  if (static_cast<size_t>(value) > kMaxSharedBytes) return refuse(cudaErrorInvalidValue);
+  if (static_cast<size_t>(value) > max_block_shared_bytes(current_device)) return refuse(cudaErrorInvalidValue);
   shared_opt_ins[{current_device, kernel}] = value;
   return cudaSuccess;
 }

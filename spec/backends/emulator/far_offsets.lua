@@ -1,5 +1,5 @@
 -- Runs kernels on elements that lie more than 2^31 past the start of their tensors, and compares each with the same
--- work on small tensors. It touches little of the memory, so the emulator manages it with CUDA_EMU_SPOIL=0.
+-- work on small tensors. It touches little of the memory, so the emulator manages it with CUDA_EMU_POISON=0.
 -- far_experts.c does the same for the experts' activations and gradients.
 package.path = "./?/init.lua;" .. package.path
 local core = require "moe.core"

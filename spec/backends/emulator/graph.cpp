@@ -1,5 +1,6 @@
 // Capture and replay. A captured stream's work goes to a list instead, with its arguments as they were. Whatever the
-// real runtime refuses during a capture spoils it here too, and so do events, which the back end has no use for there.
+// real runtime refuses during a capture invalidates it here too, and so do events, which the back end has no use for
+// there.
 #include <algorithm>
 #include <map>
 #include <memory>
@@ -11,7 +12,7 @@ struct CUgraph_st {
   std::vector<std::function<void()>> work;
   std::vector<const void *> pointers;           // Device and pinned memory that the work was given.
   std::map<const void *, size_t> shared_bytes;  // The most that each kernel is launched with.
-  bool is_spoiled = false;
+  bool is_invalidated = false;
 };
 
 struct CUgraphExec_st {
@@ -40,9 +41,9 @@ void capture_kernel(const void *kernel, size_t shared_bytes) {
   if (unfinished) unfinished->shared_bytes[kernel] = std::max(unfinished->shared_bytes[kernel], shared_bytes);
 }
 
-bool spoils_capture(cudaStream_t stream) {
+bool invalidates_capture(cudaStream_t stream) {
   if (!unfinished || (stream && stream != captured_stream)) return false;
-  return unfinished->is_spoiled = true;
+  return unfinished->is_invalidated = true;
 }
 
 }  // namespace emu
@@ -60,7 +61,7 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
   if (!unfinished || stream != captured_stream) return refuse(cudaErrorInvalidValue);
   std::unique_ptr<CUgraph_st> made(unfinished);
   unfinished = nullptr;
-  *graph = made->is_spoiled ? nullptr : made.release();
+  *graph = made->is_invalidated ? nullptr : made.release();
   return refuse(*graph ? cudaSuccess : cudaErrorStreamCaptureInvalidated);
 }
 

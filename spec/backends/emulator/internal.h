@@ -9,7 +9,7 @@
 namespace emu {
 
 constexpr unsigned kMaxThreads = 1024;
-constexpr size_t kMaxSharedBytes = 99 << 10;  // The least of any GPU from sm_80 on.
+constexpr size_t kMaxSharedBytes = 227 << 10;  // For one block, on Hopper.
 
 struct Range {
   char *start;
@@ -22,7 +22,7 @@ struct Range {
 
 // control.cpp
 [[noreturn]] void fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
-inline long host_syncs, launches, blas_calls, allocations;
+inline long host_syncs, launches, launched_blocks, blas_calls, allocations;
 inline long clock_ms, blas_ms, resources;
 inline bool skips_bulk;
 enum class Order { kForward, kReverse, kRandom };
@@ -38,6 +38,7 @@ cudaError_t try_to_make();              // Refuses a new resource once memory ha
 
 // device.cpp
 inline int current_device;
+int capability_of(int device);
 size_t shared_limit(const void *kernel);
 
 // memory.cpp
@@ -62,7 +63,7 @@ inline bool is_polling;  // Whether work runs for a host that is not waiting for
 bool capture(cudaStream_t stream, std::function<void()> &work);  // Takes the work if the stream is being captured.
 void capture_pointer(const void *pointer);
 void capture_kernel(const void *kernel, size_t shared_bytes);
-bool spoils_capture(cudaStream_t stream);  // If that stream, or for null any, is being captured.
+bool invalidates_capture(cudaStream_t stream);  // If that stream, or for null any, is being captured.
 
 // block.cpp
 extern Range shared_range;  // The running block's.
@@ -84,5 +85,16 @@ void note_warp_meeting();
 
 // ptx.cpp
 void forget_copies();  // Those that the running thread has left unfinished.
+
+// wgmma.cpp
+void note_copy_issued(const void *shared);
+void note_copy_landed(const void *shared);
+void end_thread_matmuls();
+
+// Whether CUDA_EMU_BREAK names this fault, for a self-check to find.
+inline bool is_broken(const char *part) {
+  static const char *const broken = getenv("CUDA_EMU_BREAK");
+  return broken && !strcmp(broken, part);
+}
 
 }  // namespace emu

@@ -20,10 +20,10 @@ namespace {
 
 constexpr size_t kPage = 4096;
 
-// With CUDA_EMU_SPOIL=0, device memory starts as zeros and takes no room until it is written, so there can be more.
-const bool spoils = !getenv("CUDA_EMU_SPOIL") || strcmp(getenv("CUDA_EMU_SPOIL"), "0") != 0;
-const size_t total_bytes = size_t{spoils ? 4u : 128u} << 30;  // Of all the devices together.
-const size_t arena_bytes = size_t{spoils ? 256u : 2048u} << 30;
+// With CUDA_EMU_POISON=0, device memory starts as zeros and takes no room until it is written, so there can be more.
+const bool poisons = !getenv("CUDA_EMU_POISON") || strcmp(getenv("CUDA_EMU_POISON"), "0") != 0;
+size_t total_bytes = size_t{poisons ? 4u : 128u} << 30;  // Of all the devices together.
+const size_t arena_bytes = size_t{poisons ? 256u : 2048u} << 30;
 
 struct Block {
   size_t bytes;
@@ -104,7 +104,7 @@ DeviceAccess::DeviceAccess() {
 // under 1 MiB, every second time under 2 MiB, and so on.
 DeviceAccess::~DeviceAccess() {
   static size_t skipped;
-  if (skipped++ < live_bytes >> 20) return;
+  if (acts_as_gpu || skipped++ < live_bytes >> 20) return;
   skipped = 0;
   locked = true;
   mprotect(arena_range.start, arena_range.bytes, PROT_NONE);
@@ -125,12 +125,13 @@ void check_pointers(const void *argument, size_t bytes) {
 }
 
 void recycle(cudaStream_t stream, void *block, size_t used, size_t capacity) {
-  constexpr size_t kSpoiledSlack = 256;
+  constexpr size_t kPoisonedSlack = 256;
   if (used > capacity || !is_device(block, capacity)) fail("a recycled block is not live memory of its device");
+  if (acts_as_gpu) return;  // A block keeps what it held.
   cudaError_t error = enqueue(stream, [=] {
-    size_t spoiled = std::min(capacity, used + kSpoiledSlack);
-    set_guarded(block, spoiled, false);
-    if (spoils) fill_unwritten(block, spoiled);
+    size_t poisoned = std::min(capacity, used + kPoisonedSlack);
+    set_guarded(block, poisoned, false);
+    if (poisons) fill_unwritten(block, poisoned);
     set_guarded(static_cast<char *>(block) + used, capacity - used, true);
   });
   if (error && !lasting_error) fail("a block is recycled on the stream of another device");
@@ -155,7 +156,7 @@ cudaError_t cudaMalloc(void **pointer, size_t bytes) {
   device_blocks[start] = {bytes, current_device};
   set_guarded(start - kPage, span, true);
   set_guarded(start, bytes, false);
-  if (spoils) fill_unwritten(start, bytes);
+  if (poisons) fill_unwritten(start, bytes);
   *pointer = start;
   return cudaSuccess;
 }
@@ -172,6 +173,14 @@ cudaError_t cudaFree(void *pointer) {
   madvise(pointer, bytes, MADV_DONTNEED);
   return cudaSuccess;
 }
+
+cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
+  *free = total_bytes - live_bytes;
+  *total = total_bytes;
+  return refuse(lasting_error);
+}
+
+void cuda_emu_leave_free(long bytes) { total_bytes = live_bytes + bytes; }
 
 cudaError_t cudaMallocHost(void **pointer, size_t bytes) {
   if (cudaError_t error = try_to_make()) return error;
@@ -225,7 +234,7 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpy
 
   // A copy with pageable memory may block, though nothing may count on that. An upload has read it by its return.
   bool pageable = !find(pinned_blocks, host, bytes);
-  if (pageable && spoils_capture(stream)) return refuse(cudaErrorStreamCaptureUnsupported);
+  if (pageable && invalidates_capture(stream)) return refuse(cudaErrorStreamCaptureUnsupported);
   capture_pointer(device);
   capture_pointer(host);
   host_syncs += pageable;

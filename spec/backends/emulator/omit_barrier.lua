@@ -1,5 +1,8 @@
 -- omit_barrier.lua FILE LINE: runs the kernels of a file of the CUDA back end, in each thread order, without the
 -- barrier or wait on that line. Exits with 0 only if nothing is noticed.
+--
+-- A workload is a function that returns tensors. workloads/FOLDER.lua returns a list of them for all the files of a
+-- folder, and the files of other folders have one each below.
 package.path = "./?/init.lua;" .. package.path
 local ffi = require "ffi"
 local moe = require "moe"
@@ -7,44 +10,38 @@ local support = require "spec.support"
 
 local file, line = arg[1], tonumber(arg[2])
 
-local function with_gradient(x, fn)
-  local y = fn(x:requires_grad_())
-  y:backward(moe.randn(y:shape()))
-  return y:detach(), x.grad
-end
-
-local function plan(tokens)
-  return moe.route.plan { experts = moe.randint(2, { tokens, 1 }), weights = moe.rand { tokens, 1 }, num_experts = 2 }
-end
-
-local WORKLOADS = {
-  attention = function()
-    return with_gradient(moe.randn { 1, 1, 20, 72 }, function(x) return moe.attention(x, x, x) end)
+local BY_FILE = {
+  plan = function()
+    local experts, weights = moe.randint(2, { 100, 1 }), moe.rand { 100, 1 }
+    return moe.route.plan({ experts = experts, weights = weights, num_experts = 2 }).slots
   end,
-  experts = function()
-    local experts = moe.Experts { num_experts = 2, d_model = 72, d_ff = 40, bias = true, activation = "silu" }
-    local routes = plan(40)
-    local y, grad = with_gradient(moe.randn { 40, 72 }, function(x) return experts(x, routes) end)
-    return y, grad, experts.b_up.grad
-  end,
-  plan = function() return plan(100).slots end,
   reduce = function() return moe.randn({ 4000 }):sum() end,
   sinkhorn = function() return moe.route.sinkhorn(moe.randn { 70, 40 }) end,
   sort = function() return moe.randn({ 300 }):sort() end,
   team = function() return moe.randn({ 2000 }):softmax(1) end,
 }
-WORKLOADS.grouped = WORKLOADS.experts
 
-local function run()
-  moe.seed(1)
-  return { assert(WORKLOADS[file:match("^%a+")], "no workload for this file")() }
+local function workloads()
+  local folder, name = file:match("^(%a+)/(%a+)")
+  local path = ("spec/backends/emulator/workloads/%s.lua"):format(folder)
+  local listed = io.open(path)
+  if not listed then return { (assert(BY_FILE[name], "no workload for this file")) } end
+  listed:close()
+  return dofile(path)
 end
 
-local wanted = support.on("reference", run)
+local function run(workload)
+  moe.seed(1)
+  return { workload() }
+end
+
 ffi.cdef "void cuda_emu_omit(const char *file, int line);"
 support.emulator.cuda_emu_omit(file, line)
-support.in_every_order("cuda", function()
-  for i, got in ipairs(run()) do
-    support.close(got, wanted[i], 1e-4)
-  end
-end)
+for _, workload in ipairs(workloads()) do
+  local wanted = support.on("reference", run, workload)
+  support.in_every_order("cuda", function()
+    for i, got in ipairs(run(workload)) do
+      support.close(got, wanted[i], got.dtype == "bfloat16" and 3e-2 or 1e-4)
+    end
+  end)
+end

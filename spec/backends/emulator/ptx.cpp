@@ -3,7 +3,9 @@
 
 #include <vector>
 
+#include "emulator/tf32.h"
 #include "internal.h"
+#include "layouts.h"
 
 namespace emu {
 namespace {
@@ -54,7 +56,7 @@ struct MmaLane {
 void multiply_fragments(void *const operands[32]) {
   auto lanes = reinterpret_cast<MmaLane *const *>(operands);
   auto half = [](uint32_t word, int i) { return __uint_as_float(word >> 16 * i << 16); };
-  traffic.tensor_core_products += watches_traffic;
+  traffic.tensor_core_matmuls += watches_traffic;
   float a[16][16], b[16][8], product[16][8] = {};
   for (int lane = 0; lane < 32; lane++)
     for (int i = 0; i < 2; i++) {
@@ -66,7 +68,21 @@ void multiply_fragments(void *const operands[32]) {
     for (int k = 0; k < 16; k++)
       for (int n = 0; n < 8; n++) product[m][n] += a[m][k] * b[k][n];
   for (int lane = 0; lane < 32; lane++)
-    for (int r = 0; r < 4; r++) lanes[lane]->c[r] += product[lane / 4 + r / 2 * 8][lane % 4 * 2 + r % 2];
+    for (int r = 0; r < 4; r++) lanes[lane]->c[r] += product[sum_row(lane, r)][sum_column(lane, r)];
+}
+
+void multiply_tf32_fragments(void *const operands[32]) {
+  auto lanes = reinterpret_cast<MmaLane *const *>(operands);
+  auto value = [](uint32_t bits) { return __uint_as_float(bits & ~0x1fffu); };
+  traffic.tensor_core_matmuls += watches_traffic;
+  float a[16][8], b[8][8];
+  for (int lane = 0; lane < 32; lane++) {
+    for (int r = 0; r < 4; r++) a[tf32_a_row(lane, r)][tf32_a_depth(lane, r)] = value(lanes[lane]->a[r]);
+    for (int r = 0; r < 2; r++) b[tf32_b_column(lane)][tf32_b_depth(lane, r)] = value(lanes[lane]->b[r]);
+  }
+  for (int lane = 0; lane < 32; lane++)
+    for (int r = 0; r < 4; r++)
+      for (int k = 0; k < 8; k++) lanes[lane]->c[r] += a[sum_row(lane, r)][k] * b[sum_column(lane, r)][k];
 }
 
 }  // namespace
@@ -75,7 +91,10 @@ void require_global(const void *pointer) {
   if (!arena_range.contains(pointer) && !is_pinned(pointer)) fail("st.global needs device memory or pinned memory");
 }
 
-void forget_copies() { copies_in_flight[thread_rank].clear(); }
+void forget_copies() {
+  copies_in_flight[thread_rank].clear();
+  end_thread_matmuls();
+}
 
 void wait_for_copies(int groups_left, SourceLine where) {
   if (is_omitted(where)) return;
@@ -86,6 +105,7 @@ void wait_for_copies(int groups_left, SourceLine where) {
     check_for_race(copy->to, 16, true);
     memset(copy->to, 0, 16);
     memcpy(copy->to, copy->from, copy->bytes);
+    note_copy_landed(copy->to);
   }
   copies.erase(copies.begin(), copy);
 }
@@ -102,6 +122,7 @@ void cp_async_16(void *shared, const void *global, int bytes) {
   if (watches_traffic && bytes) traffic.reads[bytes]++;
   note_access(shared, 16, true, __builtin_return_address(0));
   fill_unwritten(shared, 16);
+  note_copy_issued(shared);
   copies_in_flight[thread_rank].push_back({shared, global, bytes, 0});
 }
 
@@ -115,4 +136,9 @@ void ldmatrix_x4_trans(uint32_t (&out)[4], const void *row) { load_matrices<true
 void mma_m16n8k16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   MmaLane mine{c, a, {b0, b1}};
   meet_warp(~0u, multiply_fragments, &mine);
+}
+
+void mma_m16n8k8_tf32(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  MmaLane mine{c, a, {b0, b1}};
+  meet_warp(~0u, multiply_tf32_fragments, &mine);
 }

@@ -13,8 +13,15 @@ namespace {
 
 constexpr uintptr_t kWordBytes = 4;
 
+// Packed by hand: the compiler writes bit-fields in pieces and reads them whole, which stalls the processor.
 struct Access {
-  uint64_t bytes : 4, thread : 10, time : 50;  // `bytes` is a mask within the word.
+  uint64_t packed = 0;
+
+  Access() = default;
+  Access(unsigned bytes, unsigned thread, uint64_t time) : packed(time << 14 | thread << 4 | bytes) {}
+  unsigned bytes() const { return packed & 15; }  // A mask within the word.
+  unsigned thread() const { return packed >> 4 & 1023; }
+  uint64_t time() const { return packed >> 14; }
 };
 
 struct History {
@@ -23,7 +30,7 @@ struct History {
 };
 
 // Words of device memory share the places of a table, where the newest evicts the last.
-constexpr size_t kDevicePlaces = 1 << 18, kSharedPlaces = 1 << 15;
+constexpr size_t kDevicePlaces = 1 << 18, kSharedPlaces = 1 << 16;
 static_assert(kSharedPlaces * kWordBytes >= kMaxSharedBytes);
 History device_words[kDevicePlaces], shared_words[kSharedPlaces];
 
@@ -32,17 +39,17 @@ uint64_t now, launch_began, block_began, block_met, warp_met[kMaxThreads / 32];
 
 // Whether an earlier access could have come after the running thread's. Shared memory is new to each block.
 __attribute__((always_inline)) inline bool is_unordered(Access earlier, bool in_shared) {
-  if (earlier.time < block_began) return !in_shared && earlier.time >= launch_began;
-  if (earlier.time < block_met || earlier.thread == thread_rank) return false;
-  return earlier.thread / 32 != thread_rank / 32 || earlier.time >= warp_met[thread_rank / 32];
+  if (earlier.time() < block_began) return !in_shared && earlier.time() >= launch_began;
+  if (earlier.time() < block_met || earlier.thread() == thread_rank) return false;
+  return earlier.thread() / 32 != thread_rank / 32 || earlier.time() >= warp_met[thread_rank / 32];
 }
 
 void check_word(History &history, unsigned bytes, bool writes, bool in_shared) {
   auto check = [&](Access earlier, const char *did) {
-    if (!(earlier.bytes & bytes) || !is_unordered(earlier, in_shared)) return;
+    if (!(earlier.bytes() & bytes) || !is_unordered(earlier, in_shared)) return;
     fail("race: thread %u of block %u %s %s memory that thread %u of %s block %s", thread_rank, blockIdx.x,
-         writes ? "writes" : "reads", in_shared ? "shared" : "device", unsigned(earlier.thread),
-         earlier.time < block_began ? "another" : "its", did);
+         writes ? "writes" : "reads", in_shared ? "shared" : "device", earlier.thread(),
+         earlier.time() < block_began ? "another" : "its", did);
   };
   check(history.write, "wrote");
   Access mine = {bytes, thread_rank, now};
@@ -57,7 +64,7 @@ void check_word(History &history, unsigned bytes, bool writes, bool in_shared) {
 // Most accesses read a tile of shared memory that has been read, and not written, since the last barrier.
 bool is_repeated_read(uintptr_t at) {
   const History &history = shared_words[at / kWordBytes % kSharedPlaces];
-  return history.read.time >= block_met && history.write.time < block_met;
+  return history.read.time() >= block_met && history.write.time() < block_met;
 }
 
 __attribute__((noinline)) void check_range(uintptr_t start, uintptr_t end, bool writes, bool in_shared) {

@@ -1,4 +1,5 @@
-// Streams and events. Work runs as late as it may: when the host waits for it, or when its queue is full.
+// Streams and events. Work runs as late as it may: when the host waits for it, or when its queue is full. With
+// CUDA_EMU_AS_GPU it runs as early as it may instead, as on a GPU that keeps up with the host.
 #include <deque>
 #include <map>
 #include <vector>
@@ -75,6 +76,7 @@ cudaError_t enqueue(cudaStream_t stream, std::function<void()> work) {
   // A real driver holds the host back in the same way. The device stays busy, so it does not count as a wait.
   if (stream->queue.size() >= kQueueDepth) run_until({stream, stream->finished + kQueueDepth / 4});
   stream->queue.push_back({std::move(work), {}, items_issued++});
+  if (acts_as_gpu) run_until(stream->end());
   return cudaSuccess;
 }
 
@@ -90,6 +92,17 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags) {
   return cudaSuccess;
 }
 
+// A priority is only a hint, so every order of the streams stays possible.
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, int) {
+  return cudaStreamCreateWithFlags(stream, flags);
+}
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
+  *least = 0;
+  *greatest = -5;
+  return cudaSuccess;
+}
+
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   stream->device = -1;
   resources--;
@@ -97,21 +110,21 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
-  if (spoils_capture(stream)) return refuse(cudaErrorStreamCaptureUnsupported);
+  if (invalidates_capture(stream)) return refuse(cudaErrorStreamCaptureUnsupported);
   cudaError_t error = enqueue(stream, [] {});
-  if (!error) stream->queue.back().after = *event;
+  if (!error && !stream->queue.empty()) stream->queue.back().after = *event;
   return error;
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   if (!stream) return refuse(cudaErrorInvalidResourceHandle);
-  if (spoils_capture(stream)) return refuse(cudaErrorStreamCaptureUnsupported);
+  if (invalidates_capture(stream)) return refuse(cudaErrorStreamCaptureUnsupported);
   CUevent_st end = stream->end();
   return cudaEventSynchronize(&end);
 }
 
 cudaError_t cudaDeviceSynchronize() {
-  if (spoils_capture(nullptr)) return refuse(cudaErrorStreamCaptureUnsupported);
+  if (invalidates_capture(nullptr)) return refuse(cudaErrorStreamCaptureUnsupported);
   host_syncs++;
   for (CUstream_st &stream : streams)
     if (is_current(&stream)) run_until(stream.end());
@@ -127,7 +140,7 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   if (!is_current(stream) || event->device != stream->device) return refuse(cudaErrorInvalidResourceHandle);
-  if (spoils_capture(stream)) return refuse(cudaErrorStreamCaptureUnsupported);
+  if (invalidates_capture(stream)) return refuse(cudaErrorStreamCaptureUnsupported);
   if (times.count(event)) enqueue(stream, [event] { times[event] = clock_ms; });
   *event = stream->end();
   return cudaSuccess;

@@ -51,7 +51,7 @@ static int compare(const void *array, moe_dtype dtype, int64_t i, int64_t j) {
   return isnan(a) || isnan(b) ? !!isnan(a) - !!isnan(b) : (a > b) - (a < b);
 }
 
-moe_result reference_extreme(moe_stream *stream, const moe_extreme_args *args) {
+moe_result reference_min_max(moe_stream *stream, const moe_min_max_args *args) {
   for (int64_t line = 0; line < args->axis.outer * args->axis.inner; line++) {
     int64_t best = 0;
     for (int64_t j = 1; j < args->axis.size; j++) {
@@ -88,11 +88,11 @@ moe_result reference_sort(moe_stream *stream, const moe_sort_args *args) {
 }
 
 double row_logsumexp(const void *array, moe_dtype dtype, int64_t first, int64_t size) {
-  double peak = -INFINITY, sum = 0;
-  for (int64_t j = 0; j < size; j++) peak = fmax(peak, load(array, dtype, first + j));
-  if (isinf(peak)) peak = 0;
-  for (int64_t j = 0; j < size; j++) sum += exp(load(array, dtype, first + j) - peak);
-  return peak + log(sum);
+  double max = -INFINITY, sum = 0;
+  for (int64_t j = 0; j < size; j++) max = fmax(max, load(array, dtype, first + j));
+  if (isinf(max)) max = 0;
+  for (int64_t j = 0; j < size; j++) sum += exp(load(array, dtype, first + j) - max);
+  return max + log(sum);
 }
 
 moe_result reference_softmax(moe_stream *stream, const moe_softmax_args *args) {

@@ -34,7 +34,7 @@ static void *allocate(moe_stream *stream, size_t bytes) { return aligned_alloc(6
 static void release(moe_stream *stream, void *block) { free(block); }
 
 // NaN in both float types, so that reading what was never written shows.
-static void hand_out(moe_stream *stream, void *block, size_t used, size_t capacity) { memset(block, 0xff, used); }
+static void poison_block(moe_stream *stream, void *block, size_t used, size_t capacity) { memset(block, 0xff, used); }
 
 static moe_result copy(moe_stream *stream, void *to, const void *from, size_t bytes) {
   memcpy(to, from, bytes);
@@ -43,6 +43,8 @@ static moe_result copy(moe_stream *stream, void *to, const void *from, size_t by
 
 static moe_result synchronize(moe_stream *stream) { return NULL; }
 
+#define TABLE_ENTRY(name, arguments) .name = reference_##name,
+
 const moe_backend *moe_backend_entry(int version) {
   static const moe_backend backend = {
       .is_host = true,
@@ -50,45 +52,12 @@ const moe_backend *moe_backend_entry(int version) {
       .open = open_device,
       .allocate = allocate,
       .release = release,
-      .hand_out = hand_out,
+      .poison_block = poison_block,
       .upload = copy,
       .download = copy,
       .synchronize = synchronize,
       .take_fault = take_fault,
-      .map = reference_map,
-      .sum = reference_sum,
-      .extreme = reference_extreme,
-      .cumsum = reference_cumsum,
-      .sort = reference_sort,
-      .softmax = reference_softmax,
-      .softmax_backward = reference_softmax_backward,
-      .gather = reference_gather,
-      .scatter = reference_scatter,
-      .distinct = reference_distinct,
-      .bag_bounds = reference_bag_bounds,
-      .bag = reference_bag,
-      .bag_backward = reference_bag_backward,
-      .move_rows = reference_move_rows,
-      .gemm = reference_gemm,
-      .norm = reference_norm,
-      .norm_backward = reference_norm_backward,
-      .attention = reference_attention,
-      .attention_backward = reference_attention_backward,
-      .rotary = reference_rotary,
-      .cross_entropy = reference_cross_entropy,
-      .cross_entropy_backward = reference_cross_entropy_backward,
-      .random = reference_random,
-      .dropout = reference_dropout,
-      .check_finite = reference_check_finite,
-      .softmax_topk = reference_softmax_topk,
-      .softmax_topk_backward = reference_softmax_topk_backward,
-      .sinkhorn = reference_sinkhorn,
-      .plan = reference_plan,
-      .experts = reference_experts,
-      .experts_backward = reference_experts_backward,
-      .sum_squares = reference_sum_squares,
-      .begin_step = reference_begin_step,
-      .update = reference_update,
+      MOE_KERNELS(TABLE_ENTRY)  // One for each kernel.
   };
   return version == MOE_BACKEND_VERSION ? &backend : NULL;
 }

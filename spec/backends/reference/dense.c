@@ -1,4 +1,4 @@
-// Products, norms and the loss.
+// Matmuls, norms and the loss.
 #include "reference.h"
 
 static double entry(moe_matrix matrix, moe_dtype dtype, int64_t batch, int64_t row, int64_t column) {
@@ -6,16 +6,24 @@ static double entry(moe_matrix matrix, moe_dtype dtype, int64_t batch, int64_t r
   return load(matrix.data, dtype, batch * matrix.batch_stride + place);
 }
 
-moe_result reference_gemm(moe_stream *stream, const moe_gemm_args *args) {
+static moe_result multiply(const moe_gemm_args *args, moe_dtype a_dtype, moe_dtype b_dtype) {
   for (int64_t at = 0; at < args->batch * args->m * args->n; at++) {
     int64_t column = at % args->n, row = at / args->n % args->m, batch = at / args->n / args->m;
     double sum = args->accumulate ? load(args->out, args->out_dtype, at) : 0;
     if (args->bias) sum += load(args->bias, args->dtype, column);
     for (int64_t i = 0; i < args->k; i++)
-      sum += entry(args->a, args->dtype, batch, row, i) * entry(args->b, args->dtype, batch, i, column);
+      sum += entry(args->a, a_dtype, batch, row, i) * entry(args->b, b_dtype, batch, i, column);
     store(args->out, args->out_dtype, at, sum);
   }
   return NULL;
+}
+
+moe_result reference_gemm(moe_stream *stream, const moe_gemm_args *args) {
+  return multiply(args, args->dtype, args->dtype);
+}
+
+moe_result reference_mixed_gemm(moe_stream *stream, const moe_mixed_gemm_args *args) {
+  return multiply(&args->gemm, args->a_dtype, args->b_dtype);
 }
 
 static double normalized(const moe_norm_args *args, int64_t row, int64_t j) {
@@ -83,7 +91,7 @@ moe_result reference_cross_entropy(moe_stream *stream, const moe_cross_entropy_a
     double total = row_logsumexp(args->logits, args->dtype, row * args->classes, args->classes), loss = total;
     for (int64_t j = 0; j < args->classes; j++)
       if (target(args, row, j)) loss -= target(args, row, j) * load(args->logits, args->dtype, row * args->classes + j);
-    args->logsumexp[row] = (float)total;
+    args->logsumexp[row] = (moe_logsumexp_parts){(float)total, (float)(total - (float)total)};
     args->losses[row] = row_counts(args, row) ? (float)loss : 0;
     if (!row_counts(args, row) && args->labels[row] != args->ignored)
       raise_fault(stream, MOE_FAULT_LABEL, args->labels[row], args->classes);
@@ -95,7 +103,8 @@ moe_result reference_cross_entropy_backward(moe_stream *stream, const moe_cross_
   const moe_cross_entropy_args *loss = &args->forward;
   for (int64_t at = 0; at < loss->rows * loss->classes; at++) {
     int64_t row = at / loss->classes;
-    double probability = exp(load(loss->logits, loss->dtype, at) - loss->logsumexp[row]);
+    double probability =
+        exp(load(loss->logits, loss->dtype, at) - loss->logsumexp[row].max - loss->logsumexp[row].log_sum);
     double grad = (probability - target(loss, row, at % loss->classes)) * args->grad_losses[row];
     store(args->grad_logits, loss->dtype, at, row_counts(loss, row) ? grad : 0);
   }

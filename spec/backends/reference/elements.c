@@ -5,14 +5,22 @@
 #include "reference.h"
 
 int64_t load_integer(const void *array, moe_dtype dtype, int64_t index) {
-  if (dtype == MOE_INT64) return ((const int64_t *)array)[index];
-  if (dtype == MOE_INT32) return ((const int32_t *)array)[index];
-  return ((const uint8_t *)array)[index];
+  switch (dtype) {
+    case MOE_BOOL:
+    case MOE_UINT8: return ((const uint8_t *)array)[index];
+    case MOE_INT32: return ((const int32_t *)array)[index];
+    case MOE_INT64: return ((const int64_t *)array)[index];
+    case MOE_ANY_FLOAT: break;
+  }
+  __builtin_trap();
 }
 
 double load(const void *array, moe_dtype dtype, int64_t index) {
-  if (dtype == MOE_FLOAT32) return ((const float *)array)[index];
-  if (dtype == MOE_BFLOAT16) return moe_bfloat16_to_float(((const uint16_t *)array)[index]);
+  switch (dtype) {
+    case MOE_BFLOAT16: return moe_bfloat16_to_float(((const uint16_t *)array)[index]);
+    case MOE_FLOAT32: return ((const float *)array)[index];
+    case MOE_ANY_NON_FLOAT: break;
+  }
   return (double)load_integer(array, dtype, index);
 }
 

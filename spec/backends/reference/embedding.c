@@ -46,6 +46,8 @@ static int64_t row_of(const moe_bag_args *args, int32_t p) {
   return args->members[p] < 0 ? -1 : args->rows[args->members[p]];
 }
 
+static int32_t place_of(const moe_bag_args *args, int32_t bag) { return args->places ? args->places[bag] : bag; }
+
 static void reduce_column(const moe_bag_args *args, int32_t bag, int64_t column) {
   double total = 0;
   int32_t winner = -1;
@@ -57,8 +59,8 @@ static void reduce_column(const moe_bag_args *args, int32_t bag, int64_t column)
     else if (winner < 0 || value > total || (isnan(value) && !isnan(total)))
       total = value, winner = p;
   }
-  store(args->out, args->dtype, bag * args->width + column, total);
-  if (args->mode == MOE_BAG_MAX) args->winners[bag * args->width + column] = winner;
+  store(args->out, args->dtype, place_of(args, bag) * args->width + column, total);
+  if (args->mode == MOE_BAG_MAX) args->winners[place_of(args, bag) * args->width + column] = winner;
 }
 
 moe_result reference_bag(moe_stream *stream, const moe_bag_args *args) {
@@ -66,7 +68,7 @@ moe_result reference_bag(moe_stream *stream, const moe_bag_args *args) {
     double size = 0;
     for (int32_t p = args->bounds[bag]; p < args->bounds[bag + 1]; p++) size += row_of(args, p) >= 0;
     for (int32_t p = args->bounds[bag]; p < args->bounds[bag + 1]; p++) {
-      args->bag_of_entry[p] = row_of(args, p) < 0 ? -1 : bag;
+      args->bag_of_entry[p] = row_of(args, p) < 0 ? -1 : place_of(args, bag);
       args->shares[p] = args->weights ? args->weights[p] : args->mode == MOE_BAG_MEAN ? (float)(1 / fmax(size, 1)) : 1;
     }
     for (int64_t column = 0; column < args->width; column++) reduce_column(args, bag, column);

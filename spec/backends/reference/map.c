@@ -6,22 +6,33 @@
 static double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 static double normal_cdf(double x) { return 0.5 * erfc(-x / sqrt(2)); }
 
+static double gelu_tanh_gate(double x) { return 0.5 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))); }
+
 double activate(moe_activation activation, double x) {
   switch (activation) {
     case MOE_RELU: return x < 0 ? 0 : x;
     case MOE_GELU: return x * normal_cdf(x);
     case MOE_SILU: return x * sigmoid(x);
-    default: return x;
+    case MOE_RELU2: return x < 0 ? 0 : x * x;
+    case MOE_GELU_TANH: return x * gelu_tanh_gate(x);
+    case MOE_IDENTITY: return x;
   }
+  return NAN;
 }
 
-double activation_slope(moe_activation activation, double x) {
+double activation_derivative(moe_activation activation, double x) {
   switch (activation) {
     case MOE_RELU: return x > 0;
     case MOE_GELU: return normal_cdf(x) + x * exp(-x * x / 2) / sqrt(2 * M_PI);
     case MOE_SILU: return sigmoid(x) * (1 + x * sigmoid(-x));
-    default: return 1;
+    case MOE_RELU2: return x < 0 ? 0 : 2 * x;
+    case MOE_GELU_TANH: {
+      double gate = gelu_tanh_gate(x);
+      return gate + x * gate * (1 - gate) * 2 * sqrt(2 / M_PI) * (1 + 3 * 0.044715 * x * x);
+    }
+    case MOE_IDENTITY: return 1;
   }
+  return NAN;
 }
 
 static double real_remainder(double a, double b) {
@@ -51,8 +62,8 @@ static double apply_real(moe_map_op op, double a, double b, bool c) {
     case MOE_MAP_ROUND: return nearbyint(a);
     case MOE_MAP_DIV: return a / b;
     case MOE_MAP_POW: return pow(a, b);
-    case MOE_MAP_GELU_BACKWARD: return activation_slope(MOE_GELU, a) * b;
-    case MOE_MAP_SILU_BACKWARD: return activation_slope(MOE_SILU, a) * b;
+    case MOE_MAP_GELU_BACKWARD: return activation_derivative(MOE_GELU, a) * b;
+    case MOE_MAP_SILU_BACKWARD: return activation_derivative(MOE_SILU, a) * b;
     case MOE_MAP_NEG: return -a;
     case MOE_MAP_ABS: return fabs(a);
     case MOE_MAP_SIGN: return (a > 0) - (a < 0);
@@ -99,8 +110,10 @@ static int64_t apply_integer(moe_stream *stream, moe_map_op op, int64_t a, int64
     case MOE_MAP_LT: return a < b;
     case MOE_MAP_LE: return a <= b;
     case MOE_MAP_WHERE: return c ? a : b;
-    default: return a;
+    case MOE_MAP_COPY: return a;
+    case MOE_ANY_FLOAT_OP: break;
   }
+  __builtin_trap();
 }
 
 static int64_t place_of(const moe_map_args *args, const moe_operand *operand, int64_t element) {

@@ -23,19 +23,19 @@ static double updated(const moe_update_group *args, const moe_update_item *item,
   moe_update_settings s = args->settings;
   double w = item->master[at], lr = *args->lr, t = (double)*args->step;
   if (s.rule == MOE_ADAMW) {
-    item->first[at] = (float)(s.beta1 * item->first[at] + (1 - s.beta1) * g);
-    item->second[at] = (float)(s.beta2 * item->second[at] + (1 - s.beta2) * g * g);
-    double first = item->first[at] / (1 - pow(s.beta1, t)), second = item->second[at] / (1 - pow(s.beta2, t));
-    return w * (1 - lr * s.decay) - lr * first / (sqrt(second) + s.eps);
+    item->exp_avg[at] = (float)(s.beta1 * item->exp_avg[at] + (1 - s.beta1) * g);
+    item->exp_avg_sq[at] = (float)(s.beta2 * item->exp_avg_sq[at] + (1 - s.beta2) * g * g);
+    double m = item->exp_avg[at] / (1 - pow(s.beta1, t)), v = item->exp_avg_sq[at] / (1 - pow(s.beta2, t));
+    return w * (1 - lr * s.decay) - lr * m / (sqrt(v) + s.eps);
   }
   g += s.decay * w;
   if (s.rule == MOE_ADAGRAD) {
-    item->second[at] += (float)(g * g);
-    return w - lr * g / (sqrt((double)item->second[at]) + s.eps);
+    item->exp_avg_sq[at] += (float)(g * g);
+    return w - lr * g / (sqrt((double)item->exp_avg_sq[at]) + s.eps);
   }
-  if (!item->first) return w - lr * g;
-  item->first[at] = (float)(s.beta1 * item->first[at] + g);
-  return w - lr * (s.nesterov ? g + s.beta1 * item->first[at] : item->first[at]);
+  if (!item->exp_avg) return w - lr * g;
+  item->exp_avg[at] = (float)(s.beta1 * item->exp_avg[at] + g);
+  return w - lr * (s.nesterov ? g + s.beta1 * item->exp_avg[at] : item->exp_avg[at]);
 }
 
 static void update_group(const moe_update_group *args) {

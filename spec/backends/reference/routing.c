@@ -88,12 +88,12 @@ moe_result reference_plan(moe_stream *stream, const moe_plan_args *args) {
 typedef struct {
   int64_t token, expert;
   int64_t mask_row;                     // token * experts + expert
-  double *x, *p, *hidden, *out;         // [d_model], [factors, d_ff], [d_ff], [d_model]
+  double *x, *p, *hidden, *out;         // [d_model], [projections, d_ff], [d_ff], [d_model]
   double *grad_p, *grad_hidden, *grad;  // [d_ff], [d_ff], [d_model]
 } passage;
 
 static bool reserve(moe_stream *stream, const moe_experts_args *args, passage *pass) {
-  pass->x = zeroed_scratch(stream, 3 * args->d_model + (3 + args->factors) * args->d_ff);
+  pass->x = zeroed_scratch(stream, 3 * args->d_model + (3 + args->projections) * args->d_ff);
   if (!pass->x) return false;
   pass->out = pass->x + args->d_model;
   pass->grad = pass->out + args->d_model;
@@ -104,32 +104,41 @@ static bool reserve(moe_stream *stream, const moe_experts_args *args, passage *p
   return true;
 }
 
-static void project(moe_projection map, moe_dtype dtype, int64_t e, const double *in, int64_t inputs, double *out,
-                    int64_t outputs) {
+static void project(moe_projection map, moe_weight_format format, int64_t e, const double *in, int64_t inputs,
+                    double *out, int64_t outputs) {
   for (int64_t o = 0; o < outputs; o++) {
-    out[o] = map.bias ? load(map.bias, dtype, e * map.bias_stride + o) : 0;
-    for (int64_t i = 0; i < inputs; i++)
-      out[o] += load(map.weight, dtype, e * map.weight_stride + o * inputs + i) * in[i];
+    out[o] = map.bias ? load(map.bias, format.dtype, e * map.bias_stride + o) : 0;
+    for (int64_t i = 0; i < inputs; i++) out[o] += weight_at(map, format, e, o, i, inputs) * in[i];
   }
 }
 
 // Adds to the map's gradient and to grad_in.
-static void project_backward(moe_projection map, moe_projection grad_map, moe_dtype dtype, int64_t e, const double *in,
-                             double *grad_in, int64_t inputs, const double *grad_out, int64_t outputs) {
+static void project_backward(moe_projection map, moe_projection grad_map, moe_weight_format format, int64_t e,
+                             const double *in, double *grad_in, int64_t inputs, const double *grad_out,
+                             int64_t outputs) {
   float *grad_weight = grad_map.weight, *grad_bias = grad_map.bias;
   for (int64_t o = 0; o < outputs; o++) {
     if (grad_bias) grad_bias[e * grad_map.bias_stride + o] += (float)grad_out[o];
     for (int64_t i = 0; i < inputs; i++) {
       if (grad_weight) grad_weight[e * grad_map.weight_stride + o * inputs + i] += (float)(grad_out[o] * in[i]);
-      grad_in[i] += grad_out[o] * load(map.weight, dtype, e * map.weight_stride + o * inputs + i);
+      grad_in[i] += grad_out[o] * weight_at(map, format, e, o, i, inputs);
     }
   }
 }
 
-// Hidden unit j after dropout, or its derivative by factor `by` when that is not -1.
+// The clamped product of two projections, or its derivative by projection `by` when that is not -1.
+static double clamped(const moe_experts_args *args, double gate, double up, int by) {
+  double limit = args->clamping.limit, alpha = args->clamping.alpha, scaled = alpha * (gate > limit ? limit : gate);
+  double first = by == 0 ? (gate <= limit) * activation_derivative(args->activation, scaled)
+                         : activate(args->activation, scaled) / alpha;
+  return first * (by == 1 ? fabs(up) <= limit : (fabs(up) > limit ? copysign(limit, up) : up) + 1);
+}
+
+// Hidden unit j after dropout, or its derivative by projection `by` when that is not -1.
 static double hidden_unit(const moe_experts_args *args, const passage *pass, int64_t j, int by) {
-  double value = by == 0 ? activation_slope(args->activation, pass->p[j]) : activate(args->activation, pass->p[j]);
-  for (int f = 1; f < args->factors; f++) value *= f == by ? 1 : pass->p[f * args->d_ff + j];
+  double value = by == 0 ? activation_derivative(args->activation, pass->p[j]) : activate(args->activation, pass->p[j]);
+  for (int f = 1; f < args->projections; f++) value *= f == by ? 1 : pass->p[f * args->d_ff + j];
+  if (args->clamping.limit > 0) value = clamped(args, pass->p[j], pass->p[args->d_ff + j], by);
   return value * dropout_factor(args->hidden_dropout, pass->mask_row * args->d_ff + j);
 }
 
@@ -141,10 +150,11 @@ static bool run_route(const moe_experts_args *args, int64_t route, passage *pass
   for (pass->expert = 0; routes->offsets[pass->expert + 1] <= routes->row_of_route[route];) pass->expert++;
   pass->mask_row = pass->token * routes->experts + pass->expert;
   for (int64_t c = 0; c < args->d_model; c++) pass->x[c] = load(args->x, args->dtype, pass->token * args->d_model + c);
-  for (int f = 0; f < args->factors; f++)
-    project(args->up[f], args->dtype, pass->expert, pass->x, args->d_model, pass->p + f * args->d_ff, args->d_ff);
+  for (int f = 0; f < args->projections; f++)
+    project(args->up[f], args->weight_format, pass->expert, pass->x, args->d_model, pass->p + f * args->d_ff,
+            args->d_ff);
   for (int64_t j = 0; j < args->d_ff; j++) pass->hidden[j] = hidden_unit(args, pass, j, -1);
-  project(args->down, args->dtype, pass->expert, pass->hidden, args->d_ff, pass->out, args->d_model);
+  project(args->down, args->weight_format, pass->expert, pass->hidden, args->d_ff, pass->out, args->d_model);
   for (int64_t c = 0; c < args->d_model; c++)
     pass->out[c] *= dropout_factor(args->output_dropout, pass->mask_row * args->d_model + c);
   return true;
@@ -181,11 +191,11 @@ static double route_backward(const moe_experts_backward_args *backward, int64_t 
         grad_y * args->routes.weights[route] * dropout_factor(args->output_dropout, pass->mask_row * args->d_model + c);
   }
   memset(pass->grad_hidden, 0, (size_t)args->d_ff * sizeof(double));
-  project_backward(args->down, backward->grad_down, args->dtype, pass->expert, pass->hidden, pass->grad_hidden,
+  project_backward(args->down, backward->grad_down, args->weight_format, pass->expert, pass->hidden, pass->grad_hidden,
                    args->d_ff, pass->grad, args->d_model);
-  for (int f = 0; f < args->factors; f++) {
+  for (int f = 0; f < args->projections; f++) {
     for (int64_t j = 0; j < args->d_ff; j++) pass->grad_p[j] = pass->grad_hidden[j] * hidden_unit(args, pass, j, f);
-    project_backward(args->up[f], backward->grad_up[f], args->dtype, pass->expert, pass->x,
+    project_backward(args->up[f], backward->grad_up[f], args->weight_format, pass->expert, pass->x,
                      grad_x + pass->token * args->d_model, args->d_model, pass->grad_p, args->d_ff);
   }
   return grad_weight;
@@ -197,7 +207,7 @@ moe_result reference_experts_backward(moe_stream *stream, const moe_experts_back
   double *grad_x = zeroed_scratch(stream, args->routes.tokens * args->d_model);
   if (!grad_x || !reserve(stream, args, &pass)) return "out of memory";
   if (!backward->accumulate) {
-    for (int f = 0; f < args->factors; f++)
+    for (int f = 0; f < args->projections; f++)
       clear(backward->grad_up[f], args->routes.experts, args->d_model, args->d_ff);
     clear(backward->grad_down, args->routes.experts, args->d_ff, args->d_model);
   }

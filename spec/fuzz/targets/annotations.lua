@@ -29,8 +29,8 @@ return Box --[[@as fun(size: integer): Box]]
 ]==]
 
 -- The module remembers each file and class, so each input gets a new one.
-local new_module = assert(loadfile(assert(package.searchpath("moe.help.annotations", package.path))))
+local new_module = assert(loadfile(assert(package.searchpath("moe.cli.help.annotations", package.path))))
 
 local function run(input) return fuzz.try(new_module().of_file, fuzz.file("input.lua", input)) end
 
-return { seeds = { SEED }, run = run, sources = { "moe.help.annotations" }, words = { "\n---@", "fun(", "\r\n" } }
+return { seeds = { SEED }, run = run, sources = { "moe.cli.help.annotations" }, words = { "\n---@", "fun(", "\r\n" } }

@@ -3,7 +3,7 @@
 -- whole file, which may be a table.
 local core = require "moe.core"
 local dkjson = require "dkjson"
-local files = require "moe.io.files"
+local files = require "moe.formats.files"
 local fuzz = require "spec.fuzz.support"
 local moe = require "moe"
 
@@ -82,4 +82,4 @@ end
 
 local WORDS = { "F16", "F64", "BF16", "BOOL", "I8", "U32", "__metadata__", "s:ranks", "s:balance", "s:files" }
 
-return { seeds = seeds, run = run, sources = { "moe.io.safetensors" }, words = WORDS, is_json = true }
+return { seeds = seeds, run = run, sources = { "moe.formats.safetensors" }, words = WORDS, is_json = true }

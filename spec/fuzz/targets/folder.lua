@@ -31,7 +31,7 @@ local function run(input)
   end
   local train, test, classes = fuzz.try(moe.data.read_folder, folder)
   for _, part in ipairs(train and { train, test } or {}) do
-    fuzz.expect(#part.images == #part.labels, "each picture has a label")
+    fuzz.expect(#part.images == #part.labels, "each image has a label")
     fuzz.expect(part.labels:min():item() >= 0 and part.labels:max():item() < classes, "each label is a class")
   end
   return train, test

@@ -20,10 +20,10 @@ local OPTIONS = { {}, { size = 4 }, { size = { 3, 32 }, fit = "stretch", channel
 
 local function run(input)
   local options = OPTIONS[#input % #OPTIONS + 1]
-  local path = fuzz.file("picture", input:find("^\137PNG") and with_checksums(input) or input)
-  local picture, refusal = fuzz.try(moe.data.read_image, path, options)
-  fuzz.expect(not picture or #picture == 1 or #picture == 3, "a picture is grey or has three colours")
-  return picture, refusal
+  local path = fuzz.file("image", input:find("^\137PNG") and with_checksums(input) or input)
+  local image, refusal = fuzz.try(moe.data.read_image, path, options)
+  fuzz.expect(not image or #image == 1 or #image == 3, "an image is grey or has three colours")
+  return image, refusal
 end
 
 local WORDS = { "IHDR", "PLTE", "tRNS", "IDAT", "zTXt", "iCCP", "Exif\0\0", "II*\0", "MM\0*", "\1\18", "Adobe" }
@@ -31,4 +31,4 @@ for marker in ("\192\193\194\201\202\196\208\218\219\221\225\238"):gmatch(".") d
   WORDS[#WORDS + 1] = "\255" .. marker
 end
 
-return { seeds = fuzz.samples("spec/samples", "%.[pj][np]g$"), run = run, words = WORDS }
+return { seeds = fuzz.samples("spec/fixtures/samples", "%.[pj][np]g$"), run = run, words = WORDS }

@@ -26,4 +26,10 @@ local lines = logged()
 local seeds =
   { lines, "\239\187\191" .. lines:gsub("\n", "\r\n") .. '{"step":3', "\255\254" .. lines:gsub(".", "%0\0") }
 
-return { seeds = seeds, run = run, sources = { "moe.report.metrics" }, words = { "<script>", "nan" }, is_json = true }
+return {
+  seeds = seeds,
+  run = run,
+  sources = { "moe.monitor.report.metrics", "moe.monitor.report.records" },
+  words = { "<script>", "nan" },
+  is_json = true,
+}

@@ -1,10 +1,10 @@
 -- A Hugging Face model's config.json, its index, and its other JSON files. The first byte chooses the weights.
 local core = require "moe.core"
-local files = require "moe.io.files"
+local files = require "moe.formats.files"
 local fuzz = require "spec.fuzz.support"
 local moe = require "moe"
 
-local CASES = core.real_path("spec/reference/cases")
+local CASES = core.real_path("spec/fixtures/cases")
 local DOCUMENTS =
   { "config.json", "generation_config.json", "preprocessor_config.json", "model.safetensors.index.json" }
 
@@ -35,8 +35,8 @@ end
 
 -- The settings of these two are checked when they are used, and the error then names the call.
 local function use(model)
-  if model.preprocess then return model(model:preprocess("spec/samples/rgb.png")) end
-  return model:generate({ 0 }, { max_new_tokens = 1 })
+  if model.preprocess then return model(model:preprocess("spec/fixtures/samples/rgb.png")) end
+  return model:generate({ 0 }, { max_new_tokens = 1, num_return_sequences = 1 })
 end
 
 local function run(input)
@@ -49,6 +49,15 @@ local function run(input)
   return model, refusal
 end
 
-local SOURCES = { "moe.hf.config", "moe.models.decoder.families", "moe.models.decoder.generation", "moe.models.vit" }
+local SOURCES = {
+  "moe.hf.config",
+  "moe.hf.config_keys",
+  "moe.hf.rope_config",
+  "moe.models.decoder.families",
+  "moe.models.decoder.resolve",
+  "moe.models.decoder.generation_config",
+  "moe.models.image_processor",
+  "moe.models.vit",
+}
 
 return { seeds = seeds, run = run, sources = SOURCES, is_json = true }

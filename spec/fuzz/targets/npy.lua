@@ -2,7 +2,7 @@
 local fuzz = require "spec.fuzz.support"
 local moe = require "moe"
 
-local seeds = fuzz.samples("spec/samples", "%.npy$")
+local seeds = fuzz.samples("spec/fixtures/samples", "%.npy$")
 for _, dtype in ipairs { "bool", "uint8", "int32", "int64" } do
   moe.npy.save(fuzz.folder .. "/seed.npy", moe.ones({ 2, 1, 3 }, { dtype = dtype }))
   seeds[#seeds + 1] = fuzz.read(fuzz.folder .. "/seed.npy")
@@ -16,4 +16,4 @@ end
 
 local WORDS = { "'descr':", "'shape':", "'fortran_order':", "0, ", "99999999999, ", "'>u8'", "'<f2'", "'>i2'", "'|i1'" }
 
-return { seeds = seeds, run = run, sources = { "moe.io.npy" }, words = WORDS }
+return { seeds = seeds, run = run, sources = { "moe.formats.npy" }, words = WORDS }

@@ -6,7 +6,8 @@ local unicode = require "moe.unicode"
 local TABLE = 'Reviews\n\nid,text,label\n1,"one, ""two""\nthree",b\n2,café 5,a\n'
 local CLICK = "1" .. ("\t3"):rep(12) .. "\t-1.0" .. ("\t68fd"):rep(25) .. "\t\n"
 
-local seeds = { "First\n%\nSecond\n", 'x\t"Go, he said\ny\tand left\n', "label,text\na,caf\233\n" }
+local JSON_LINES = '{"label": "a", "text": "b\\u0000"}\n'
+local seeds = { JSON_LINES, "First\n%\nSecond\n", 'x\t"Go, he said\ny\tand left\n', "label,text\na,caf\233\n" }
 for _, text in ipairs { TABLE, CLICK:rep(3), "Clicks\n" .. CLICK:gsub("^1", "label") .. CLICK } do
   local ascii = text:gsub("é", "e")
   seeds[#seeds + 1] = text
@@ -47,4 +48,4 @@ end
 local WORDS =
   { "sep=;\n", '""', "\r\n", "\n%\n", "\194\160", "\237\160\128", "\240\159\152\128", "\0\216", "1e5", ".000" }
 
-return { seeds = seeds, run = run, sources = { "moe.data.labelled" }, words = WORDS }
+return { seeds = seeds, run = run, sources = { "moe.data.labelled.csv", "moe.data.labelled.columns" }, words = WORDS }

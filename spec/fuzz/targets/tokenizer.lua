@@ -1,8 +1,8 @@
--- tokenizer.json with its patterns, and then a text through the tokenizer and back.
+-- tokenizer.json with its patterns and tokenizer_config.json, and then a text through the tokenizer and back.
 local dkjson = require "dkjson"
 local fuzz = require "spec.fuzz.support"
 local moe = require "moe"
-local text = require "moe.text"
+local text = require "moe.util.text"
 
 local KEPT_MERGES = 4
 
@@ -22,9 +22,17 @@ local function shortened(source)
   return dkjson.encode(definition)
 end
 
+local SETTINGS = {
+  "{}",
+  '{"tokenizer_class":"LlamaTokenizer","legacy":false,"pad_token":null,"extra_special_tokens":{"a_token":"<a>"}}',
+  '{"tokenizer_class":"Qwen2Tokenizer","added_tokens_decoder":{"9":{"content":"<s>","rstrip":true}},'
+    .. '"eos_token":{"__type":"AddedToken","content":"e"},"additional_special_tokens":["<b>"],"auto_map":["a.B"]}',
+}
+
 local seeds = {}
-for i, source in ipairs(fuzz.samples("spec/reference/tokenizers", "tokenizer%.json$")) do
-  seeds[i] = fuzz.joined { shortened(source), "<s> The théâtre's 2025  tokens,\nİ ﬁ <|endoftext|>" }
+for i, source in ipairs(fuzz.samples("spec/fixtures/tokenizers", "tokenizer%.json$")) do
+  seeds[i] =
+    fuzz.joined { shortened(source), "<s> The théâtre's 2025  tokens,\nİ ﬁ <|endoftext|>", SETTINGS[i % 3 + 1] }
 end
 
 local function use(tokenizer, words)
@@ -37,14 +45,22 @@ local function use(tokenizer, words)
 end
 
 local function run(input)
-  local parts = fuzz.parts(input, 2)
+  local parts = fuzz.parts(input, 3)
   fuzz.file("tokenizer.json", parts[1])
+  fuzz.file("tokenizer_config.json", parts[3])
   local tokenizer, refusal = fuzz.try(moe.hf.tokenizer, fuzz.folder)
   if not tokenizer then return nil, refusal end
   return fuzz.try(use, tokenizer, text.lossy(parts[2]))
 end
 
-local SOURCES = { "moe.tokenizer.stages", "moe.tokenizer.bpe", "moe.tokenizer.added", "moe.tokenizer.patterns" }
+local SOURCES = {
+  "moe.tokenizer.stages",
+  "moe.tokenizer.bpe",
+  "moe.tokenizer.added",
+  "moe.tokenizer.patterns",
+  "moe.tokenizer.special_tokens",
+  "moe.tokenizer.classes",
+}
 local WORDS = { [[\\s]], [[\\S]], [[\\K]], [[\\p{L}]], "(?R)", "(?<=", "(?i:", "(.*)*", "{9999}", "[^", "(*ACCEPT)" }
 
 return { seeds = seeds, run = run, sources = SOURCES, words = WORDS, is_json = true }

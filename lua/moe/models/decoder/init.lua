@@ -1,20 +1,26 @@
 local Layer = require "moe.models.decoder.layer"
-local Rotary = require "moe.models.decoder.rotary"
-local check = require "moe.check"
+local blocks = require "moe.models.decoder.blocks"
+local calls = require "moe.nn.causal.call"
+local check = require "moe.util.check"
 local collect = require "moe.routing.collect"
 local core = require "moe.core"
-local families = require "moe.models.decoder.families"
+local head = require "moe.models.decoder.head"
+local nested = require "moe.util.nested"
 local nn = require "moe.nn"
 local parameter = require "moe.nn.parameter"
-local recompute = require "moe.recompute"
+local perplexity = require "moe.models.decoder.perplexity"
+local policies = require "moe.routing.policy"
+local recompute = require "moe.autograd.recompute"
+local resolve = require "moe.models.decoder.resolve"
+local schemas = require "moe.util.schemas"
+local settings = require "moe.models.decoder.settings"
 local start_generating = require "moe.models.decoder.generation"
-local topk = require "moe.policy.topk"
 
----A language model of the Llama kind, dense or with experts. The options are those of its family's config.json.
+---A causal language model, dense or with experts. The options are those of its family's config.json.
 ---@class moe.models.Decoder: moe.Module
 ---@field config table Its settings as it was built, with the defaults filled in.
 ---@field generation_config table The defaults of `generate` and `stream`.
----@field gradient_checkpointing boolean Whether backward runs each layer again, instead of keeping its inside.
+---@field gradient_checkpointing boolean Whether backward runs each layer again, instead of keeping its activations.
 ---@field embed_tokens moe.nn.Embedding
 ---@field layers moe.models.DecoderLayer[]
 ---@field norm moe.nn.RMSNorm
@@ -22,120 +28,162 @@ local topk = require "moe.policy.topk"
 ---@overload fun(input_ids: moe.Tensor, options: table?): moe.Tensor, moe.Tensor
 local Decoder = nn.Module:extend("Decoder")
 
-local OPTIONS = check.merge(parameter.PLACE, families.OPTIONS, { policy = { "any" } })
+local OWN_OPTIONS = check.merge(parameter.PLACE, { policy = { "any" } })
+schemas.register(check.merge(OWN_OPTIONS, settings.OPTIONS), "moe.models.Decoder")
 
--- transformers takes the mean of the layers' balance losses, and `collect` their sum.
-local function family_policy(config)
-  return topk {
-    top_k = config.num_experts_per_tok,
-    norm_topk_prob = config.norm_topk_prob,
-    aux_loss_coef = config.router_aux_loss_coef / math.max(1, config.num_hidden_layers - #config.mlp_only_layers),
-  }
+-- The options that are no part of a config, and the others.
+local function split_options(options)
+  local own, others = {}, {}
+  for name, value in pairs(check.value("Decoder", "the options", "table", options or {})) do
+    (OWN_OPTIONS[name] and own or others)[name] = value
+  end
+  return check.options("Decoder", OWN_OPTIONS, own), others
+end
+
+-- Unlike the option of nn.Embedding, this leaves the row's values alone, so a table that is loaded is never drawn.
+local function padding_row(config)
+  local id, rows = config.pad_token_id, config.vocab_size
+  if not id or id >= -rows and id < rows then return id and id % rows or nil end
+  check.warn(("Decoder: pad_token_id = %d names none of the %d rows of the embedding table"):format(id, rows))
+end
+
+local function new_layers(self, family, place, policy)
+  local config, layers = self.config, {}
+  local is_dense = settings.layer_set("Decoder", "mlp_only_layers", config.mlp_only_layers)
+  for id = 0, config.num_hidden_layers - 1 do
+    local kind = config.layer_types and config.layer_types[id + 1] or nil
+    local layer = { id = id, type = kind, place = place, family = family, policy = not is_dense[id] and policy or nil }
+    layer.rotary = config.rope_parameters and self.rotary[kind] or self.rotary
+    layers[id + 1] = (family.layer or Layer)(config, layer)
+    layers[id + 1]._built_as = id
+  end
+  return layers
 end
 
 function Decoder:init(options)
-  local o = check.options("Decoder", OPTIONS, options)
-  local place, policy = { dtype = o.dtype, device = o.device }, o.policy
-  o.dtype, o.device, o.policy = nil, nil, nil
-  local config, is_dense = families.resolve("Decoder", o), {}
-  for _, id in ipairs(config.mlp_only_layers) do
-    is_dense[id] = true
-  end
-  if policy and not config.num_experts then
+  local o, given = split_options(options)
+  local place, config, family = { dtype = o.dtype, device = o.device }, resolve("Decoder", given)
+  if o.policy and not config.num_experts then
     check.fail("Decoder: a %s model has no experts for a policy to choose from; see moe.upcycle", config.model_type)
   end
-  policy = policy or config.num_experts and family_policy(config)
   self.config, self.generation_config, self.gradient_checkpointing = config, {}, false
+  self._built_from = nested.copy(config)
   self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, check.merge(place, { std = 0.02 }))
-  self.rotary = Rotary(config, place.device)
-  self.layers = {}
-  for id = 0, config.num_hidden_layers - 1 do
-    self.layers[id + 1] = Layer(config, place, not is_dense[id] and policy or nil)
-  end
-  self.norm = nn.RMSNorm(config.hidden_size, check.merge(place, { eps = config.rms_norm_eps }))
+  self.embed_tokens.padding_idx = padding_row(config)
+  self.extra_inputs = family.extra_inputs and family.extra_inputs(config, place)
+  self.rotary = blocks.rotary(config, place.device)
+  self._shared_rotary = self.rotary
+  self.layers = new_layers(self, family, place, o.policy or config.num_experts and blocks.policy(config))
+  self.norm = blocks.norm(config, { place = place })
+  local head_options = check.merge(place, { bias = config.lm_head_bias })
   if not config.tie_word_embeddings then
-    self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, check.merge(place, { bias = false }))
+    self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, head_options)
+  elseif config.lm_head_bias then
+    self.lm_head_bias = parameter.placed(place, { config.vocab_size }, { constant = 0 })
   end
+end
+
+-- The layers get a `rotary` that has replaced the model's.
+local function share_rotary(self)
+  for _, module in self:named_modules() do
+    if module.rotary == self._shared_rotary then module.rotary = self.rotary end
+  end
+  self._shared_rotary = self.rotary
 end
 
 local function last(tensor, count) return tensor:narrow(2, tensor:size(2) - count + 1, count) end
 
--- [queries, keys], for queries that are the last of the keys.
-local function within(window, queries, keys, device)
-  local positions = core.arange(keys, device)
-  return positions:gt(positions:narrow(1, keys - queries + 1, queries):unsqueeze(2) - window)
-end
-
----@return moe.DecoderCall
-local function prepare_call(self, input_ids, cache, present)
-  local batch, count = unpack(input_ids:shape())
-  local past, window = cache and cache.length or 0, self.config.sliding_window or math.huge
-  local call = { cache = cache, keys = math.min(past, window - 1) + count, routing = { token_ids = input_ids } }
-  call.cos, call.sin = self.rotary(past, count)
-  call.mask = call.keys > window and within(window, count, call.keys, input_ids.device) or nil
-  if not present then return call end
-  local shape, wanted = check.shape_text(present:shape()), check.shape_text { batch, past + count }
-  if shape ~= wanted then check.fail("Decoder: attention_mask must have shape %s, not %s", wanted, shape) end
-  present = present:to(input_ids.device):bool()
-  local visible = last(present, call.keys):reshape(batch, 1, 1, call.keys)
-  call.mask, call.routing.mask = call.mask and call.mask:logical_and(visible) or visible, last(present, count)
-  return call
-end
-
-local function run_layers(self, x, call)
+-- A layer may have a second result, with tensors for later layers.
+local function run_layers(self, x, call, states)
   local repeats = self.gradient_checkpointing and core.grad_enabled()
   for _, layer in ipairs(self.layers) do
-    x = repeats and recompute(layer, x, call) or layer(x, call)
+    if states then table.insert(states, x) end
+    local shared
+    if repeats then
+      x, shared = recompute(layer, x, call)
+    else
+      x, shared = layer(x, call)
+    end
+    if type(shared) == "table" then call.shared = check.merge(call.shared or {}, shared) end
   end
   return x
 end
 
-local CALL = { attention_mask = { "tensor" }, past_key_values = { "table" }, logits_to_keep = { "count" } }
+local CALL = check.merge(calls.OPTIONS, {
+  logits_to_keep = { "count" },
+  labels = { "tensor" },
+  shift_labels = { "tensor" },
+  output_hidden_states = { "boolean", false },
+})
+schemas.register(CALL, "models.Decoder:forward")
 
----@class moe.DecoderOptions
----@field attention_mask? moe.Tensor [batch, cached and new positions]: 0 for padding.
----@field past_key_values? moe.models.KVCache The positions before these, to which it adds them.
+---@class moe.DecoderOptions: moe.CausalOptions
 ---@field logits_to_keep? integer Gives the logits of only so many last positions.
+---@field labels? moe.Tensor Of the input's shape: each position predicts the next label, unless that is -100.
+---@field shift_labels? moe.Tensor In place of `labels`: each position predicts its own.
+---@field output_hidden_states? boolean Adds a third result: each layer's input, and then the final norm's output.
 
 ---@param input_ids moe.Tensor [batch, positions]
 ---@param options? moe.DecoderOptions
----@return moe.Tensor logits [batch, positions, vocab_size]
+---@return moe.Tensor logits [batch, positions, vocab_size]. With labels, their mean cross-entropy instead.
 ---@return moe.Tensor loss The sum of the routing losses, to be added to the task's.
+---@return moe.Tensor[]? hidden_states
 function Decoder:forward(input_ids, options)
   local o, config = check.options("Decoder", CALL, options), self.config
   if check.value("Decoder", "input_ids", "tensor", input_ids):dim() ~= 2 then
     check.fail("Decoder: input_ids must be [batch, positions], not %s", check.shape_text(input_ids:shape()))
   end
-  local cache, count = o.past_key_values, input_ids:size(2)
-  if cache and not cache.extend then check.fail("Decoder: past_key_values must be a moe.models.KVCache") end
-  if cache and core.grad_enabled() then check.fail("Decoder: a cache carries no gradient; call under moe.no_grad") end
+  if self.rotary ~= self._shared_rotary then share_rotary(self) end
   input_ids = input_ids:to(self.embed_tokens.weight.device)
-  local x = self.embed_tokens(input_ids)
+  local call, count = calls.new("Decoder", input_ids, o), input_ids:size(2)
+  local targets, x = head.targets(o, input_ids, call.documents), self.embed_tokens(input_ids)
   if config.embedding_multiplier ~= 1 then x = x * config.embedding_multiplier end
-  local plans, hidden = collect(run_layers, self, x, prepare_call(self, input_ids, cache, o.attention_mask))
-  hidden = self.norm(o.logits_to_keep and last(hidden, math.min(count, o.logits_to_keep)) or hidden)
-  local logits = self.lm_head and self.lm_head(hidden) or core.linear(hidden, self.embed_tokens.weight)
-  if cache then cache.length = cache.length + count end
-  return config.logits_scaling == 1 and logits or logits / config.logits_scaling, plans.loss
+  call.routing = { token_ids = input_ids, mask = call.mask }
+  call.extra_inputs = self.extra_inputs and self.extra_inputs(input_ids, x)
+  local states = o.output_hidden_states and {} or nil
+  local plans, hidden = collect(run_layers, self, x, call, states)
+  if states then table.insert(states, self.norm(hidden)) end
+  local function kept(all) return o.logits_to_keep and last(all, math.min(count, o.logits_to_keep)) or all end
+  hidden = states and kept(states[#states]) or self.norm(kept(hidden))
+  local result = targets and head.loss(self, hidden, targets) or head.logits(self, hidden)
+  call:finish()
+  if states then return result, plans.loss, states end
+  return result, plans.loss
 end
 
----An iterator that gives each next token as it comes, the end token included: int64 [batch].
----@param input_ids moe.Tensor|integer[] [positions] or [batch, positions]
+---An iterator that gives each next token as it comes, the end token included: int64 [batch]. With `return_logprobs`,
+---their log-probabilities come second.
+---@param input_ids moe.Tensor|integer[]|integer[][] [positions] or [batch, positions]. Lists may differ in length.
 ---@param options? moe.GenerationOptions The model's `generation_config` fills in what they leave out.
----@return fun(): moe.Tensor?
-function Decoder:stream(input_ids, options) return (start_generating(self, input_ids, options)) end
+---@return fun(): moe.Tensor?, moe.Tensor?
+function Decoder:stream(input_ids, options)
+  local run = start_generating(self, input_ids, options)
+  return function() return run:stream_next() end
+end
 
----Continues prompts until each has an end token, or `max_new_tokens` more.
----@param input_ids moe.Tensor|integer[] [positions] or [batch, positions]
+---Continues prompts until each has an end token or a stop string, or `max_new_tokens` more.
+---@param input_ids moe.Tensor|integer[]|integer[][] [positions] or [batch, positions]. Lists may differ in length.
 ---@param options? moe.GenerationOptions The model's `generation_config` fills in what they leave out.
 ---@return moe.Tensor ids [batch, positions]: the prompts with their new tokens.
-function Decoder:generate(input_ids, options)
-  local next_ids, prompt = start_generating(self, input_ids, options)
-  local columns = { prompt }
-  for ids in next_ids do
-    columns[#columns + 1] = ids:unsqueeze(2)
+---@return moe.Tensor? logprobs With `return_logprobs`: [batch, new tokens], and 0 after a row's end.
+function Decoder:generate(input_ids, options) return start_generating(self, input_ids, options):finish() end
+
+---The exponential of the mean loss on a text, in evaluation mode. The text is cut into windows of `length` tokens that
+---see nothing of each other, and every token but the first is predicted once.
+---@param ids moe.Tensor|integer[] [positions]
+---@param options? { length: integer?, batch_size: integer? }
+---@return number
+function Decoder:perplexity(ids, options) return perplexity(self, ids, options) end
+
+-- After surgery, the config takes the settings that the layers now have, if it has a place for them.
+function Decoder:_follow_layers()
+  for _, layer in ipairs(self.config.num_experts and self.layers or {}) do
+    local routing = layer.mlp.experts and select(2, policies.describe(layer.mlp.policy))
+    for _, config in ipairs(layer.mlp.experts and { self.config, self._built_from } or {}) do
+      config.num_experts = layer.mlp.experts.num_experts
+      config.num_experts_per_tok = routing and routing.top_k or config.num_experts_per_tok
+    end
   end
-  return core.cat(columns, 2)
 end
 
 function Decoder:summary() return self.config.model_type end

@@ -1,41 +1,40 @@
-local Attention = require "moe.models.decoder.attention"
-local check = require "moe.check"
+local blocks = require "moe.models.decoder.blocks"
+local core = require "moe.core"
 local nn = require "moe.nn"
-local spreads = require "moe.parallel.spread"
 
----Attention and then a feed-forward layer, each after a norm and each added to its input.
+---Attention, or a block in its place, and then a feed-forward layer, each after a norm and each added to its input.
 ---@class moe.models.DecoderLayer: moe.Module
 ---@field mlp moe.nn.MLP|moe.nn.MoE
----@overload fun(x: moe.Tensor, call: moe.DecoderCall): moe.Tensor
+---@overload fun(x: moe.Tensor, call: moe.CausalCall): moe.Tensor
 local Layer = nn.Module:extend("DecoderLayer")
 
-local function feed_forward(config, place, policy)
-  local feed = check.merge(place, { d_model = config.hidden_size, activation = "silu", gated = true })
-  if not policy then return nn.MLP(check.merge(feed, { d_ff = config.intermediate_size, bias = config.mlp_bias })) end
-  feed.d_ff, feed.num_experts, feed.policy = config.moe_intermediate_size, config.num_experts, policy
-  feed.parallel = spreads.mode_for(config.num_experts)
-  if config.shared_expert_intermediate_size > 0 then
-    feed.num_shared_experts, feed.shared_d_ff, feed.shared_expert_gate = 1, config.shared_expert_intermediate_size, true
+function Layer:init(config, layer)
+  self.input_layernorm = blocks.norm(config, layer)
+  local mixer, field
+  if layer.family.mixer then
+    mixer, field = layer.family.mixer(config, layer)
   end
-  return nn.MoE(feed)
-end
-
--- Without a policy it is dense.
-function Layer:init(config, place, policy)
-  local norm = check.merge(place, { eps = config.rms_norm_eps })
-  self.input_layernorm = nn.RMSNorm(config.hidden_size, norm)
-  self.self_attn = Attention(config, place)
-  self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, norm)
-  self.mlp = feed_forward(config, place, policy)
-  self.residual_multiplier = config.residual_multiplier
+  self._mixer = mixer and field or "self_attn"
+  self[self._mixer] = mixer or blocks.attention(config, layer)
+  self.post_attention_layernorm = blocks.norm(config, layer)
+  self.mlp = blocks.feed_forward(config, layer)
+  self.residual_multiplier, self.router_jitter_noise = config.residual_multiplier, config.router_jitter_noise
 end
 
 local function add(x, factor, branch) return x + (factor == 1 and branch or factor * branch) end
 
----@nodoc
-function Layer:forward(x, call)
-  x = add(x, self.residual_multiplier, self.self_attn(self.input_layernorm(x), call))
-  return add(x, self.residual_multiplier, self.mlp(self.post_attention_layernorm(x), call.routing))
+-- As in transformers, the experts get the noise too, and not only the router.
+local function jittered(x, noise)
+  local uniform = core.rand(x:shape(), "float32", x.device, "local")
+  return x * (uniform * (2 * noise) + (1 - noise)):to(x.dtype)
 end
 
-return Layer --[[@as fun(config: table, place: table, policy: moe.Policy?): moe.models.DecoderLayer]]
+---@nodoc
+function Layer:forward(x, call)
+  x = add(x, self.residual_multiplier, self[self._mixer](self.input_layernorm(x), call))
+  local normed = self.post_attention_layernorm(x)
+  if self.training and self.router_jitter_noise > 0 then normed = jittered(normed, self.router_jitter_noise) end
+  return add(x, self.residual_multiplier, self.mlp(normed, call.routing))
+end
+
+return Layer --[[@as any]]

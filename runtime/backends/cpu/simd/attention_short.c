@@ -1,24 +1,25 @@
-// Attention over short sequences, such as a small picture's patches, with a whole head in each lane. Tiles of one head
+// Attention over short sequences, such as a small image's patches, with a whole head in each lane. Tiles of one head
 // would be mostly edge; here every vector is full whatever the lengths, and the code is the textbook's on vectors.
 #include "kernels.h"
 #include "lanes.h"
 #include "maths.h"
-#include "product.h"
+#include "matmul.h"
 
-enum { MOST_POSITIONS = 40, MOST_ELEMENTS = 1024 };
+enum { MAX_POSITIONS = 40, MAX_ELEMENTS = 1024 };
 
 bool cpu_attention_is_short(const moe_attention_args *args) {
   int64_t positions = max64(args->queries, args->keys);
-  return positions <= MOST_POSITIONS && positions * args->width <= MOST_ELEMENTS && args->queries > 0 &&
-         args->keys >= (args->causal ? args->queries : 1) && args->batch * args->heads >= LANES &&
-         args->heads == args->kv_heads && !args->mask && !args->dropout.key;
+  bool is_plain = args->heads == args->kv_heads && args->value_dim == args->head_dim && !args->window &&
+                  !args->key_starts && !args->mask && !args->sinks && !args->dropout.key;
+  return is_plain && positions <= MAX_POSITIONS && positions * args->head_dim <= MAX_ELEMENTS && args->queries > 0 &&
+         args->keys >= (args->causal ? args->queries : 1) && args->batch * args->heads >= LANES;
 }
 
 // One thread's matrices, for LANES heads.
 typedef struct {
   int64_t batch[LANES], head[LANES];
   lane_rows query_numbers;        // In [batch, heads, queries].
-  vec *q, *k, *grad_out, *spare;  // [positions, width]
+  vec *q, *k, *grad_out, *spare;  // [positions, dim]
   vec *scores, *grad_scores;      // [queries, keys]
 } head_group;
 
@@ -27,7 +28,9 @@ typedef struct {
   cpu_workspace workspace;
 } short_job;
 
-static int64_t operand_size(const moe_attention_args *args) { return max64(args->queries, args->keys) * args->width; }
+static int64_t operand_size(const moe_attention_args *args) {
+  return max64(args->queries, args->keys) * args->head_dim;
+}
 
 static head_group start_group(const short_job *job, int64_t first, int64_t last, int thread) {
   const moe_attention_args *args = &job->args.forward;
@@ -55,8 +58,8 @@ static lane_rows lanes_of(const head_group *group, moe_heads heads) {
 static void load(const moe_attention_args *args, const head_group *group, vec *to, moe_heads from, int64_t positions) {
   lane_rows rows = lanes_of(group, from);
   for (int64_t i = 0; i < positions; i++)
-    cpu_load_lanes(to + i * args->width, element_at(from.data, args->dtype, i * from.position_stride), args->dtype,
-                   &rows, args->width);
+    cpu_load_lanes(to + i * args->head_dim, element_at(from.data, args->dtype, i * from.position_stride), args->dtype,
+                   &rows, args->head_dim);
 }
 
 static void store(const moe_attention_args *args, const head_group *group, moe_heads to, const vec *from,
@@ -64,10 +67,10 @@ static void store(const moe_attention_args *args, const head_group *group, moe_h
   lane_rows rows = lanes_of(group, to);
   for (int64_t i = 0; i < positions; i++)
     cpu_store_lanes(element_at(to.data, args->dtype, i * to.position_stride), args->dtype, &rows,
-                    from + i * args->width, args->width);
+                    from + i * args->head_dim, args->head_dim);
 }
 
-// ---- Products within each lane
+// ---- Matmuls within each lane
 
 // `count` lines of vectors: element c of line i is data[i * stride + c * step].
 typedef struct {
@@ -109,21 +112,21 @@ static void multiply(vec *out, lines a, lines b, int64_t length) {
 static void score(const moe_attention_args *args, const head_group *group) {
   load(args, group, group->q, args->q, args->queries);
   load(args, group, group->k, args->k, args->keys);
-  multiply(group->scores, rows_of(group->q, args->queries, args->width), rows_of(group->k, args->keys, args->width),
-           args->width);
+  multiply(group->scores, rows_of(group->q, args->queries, args->head_dim),
+           rows_of(group->k, args->keys, args->head_dim), args->head_dim);
 }
 
 // Turns a query's products into probabilities, and returns its logsumexp.
 static vec softmax(const moe_attention_args *args, int64_t query, vec *scores) {
   const int64_t keys = args->keys, seen = args->causal ? query + 1 + keys - args->queries : keys;
   const float scale = args->scale;
-  vec peak = vec_of(-INFINITY), mass = vec_of(0);
-  for (int64_t j = 0; j < seen; j++) peak = vec_max(scores[j] *= scale, peak);
-  peak = vec_select(peak == -INFINITY, vec_of(0), peak);
-  for (int64_t j = 0; j < seen; j++) mass += scores[j] = vec_exp(scores[j] - peak);
+  vec max = vec_of(-INFINITY), mass = vec_of(0);
+  for (int64_t j = 0; j < seen; j++) max = vec_max(scores[j] *= scale, max);
+  max = vec_select(max == -INFINITY, vec_of(0), max);
+  for (int64_t j = 0; j < seen; j++) mass += scores[j] = vec_exp(scores[j] - max);
   vec share = vec_select(mass == 0, mass, 1 / mass);
   for (int64_t j = 0; j < keys; j++) scores[j] = j < seen ? scores[j] * share : vec_of(0);
-  return peak + vec_log(mass);
+  return max + vec_log(mass);
 }
 
 static void attend(void *context, int64_t first, int64_t last, int thread) {
@@ -132,11 +135,11 @@ static void attend(void *context, int64_t first, int64_t last, int thread) {
   const int64_t queries = args->queries, keys = args->keys;
   const head_group group = start_group(job, first, last, thread);
   score(args, &group);
-  vec logsumexp[MOST_POSITIONS], *v = group.k, *out = group.q;  // Their buffers are free, and still in the cache.
+  vec logsumexp[MAX_POSITIONS], *v = group.k, *out = group.q;  // Their buffers are free, and still in the cache.
   for (int64_t i = 0; i < queries; i++) logsumexp[i] = softmax(args, i, group.scores + i * keys);
   cpu_store_lanes(args->logsumexp, MOE_FLOAT32, &group.query_numbers, logsumexp, queries);
   load(args, &group, v, args->v, keys);
-  multiply(out, rows_of(group.scores, queries, keys), columns_of(v, args->width), keys);
+  multiply(out, rows_of(group.scores, queries, keys), columns_of(v, args->head_dim), keys);
   store(args, &group, args->out, out, queries);
 }
 
@@ -150,21 +153,21 @@ static void softmax_backward(const vec *probabilities, vec *grads, int64_t keys,
 static void attend_backward(void *context, int64_t first, int64_t last, int thread) {
   const short_job *job = context;
   const moe_attention_args *args = &job->args.forward;
-  const int64_t queries = args->queries, keys = args->keys, width = args->width;
+  const int64_t queries = args->queries, keys = args->keys, dim = args->head_dim;
   const head_group group = start_group(job, first, last, thread);
   score(args, &group);
   for (int64_t i = 0; i < queries; i++) softmax(args, i, group.scores + i * keys);
   load(args, &group, group.grad_out, job->args.grad_out, queries);
-  multiply(group.spare, columns_of(group.scores, keys), columns_of(group.grad_out, width), queries);
+  multiply(group.spare, columns_of(group.scores, keys), columns_of(group.grad_out, dim), queries);
   store(args, &group, job->args.grad_v, group.spare, keys);
 
   load(args, &group, group.spare, args->v, keys);
-  multiply(group.grad_scores, rows_of(group.grad_out, queries, width), rows_of(group.spare, keys, width), width);
+  multiply(group.grad_scores, rows_of(group.grad_out, queries, dim), rows_of(group.spare, keys, dim), dim);
   for (int64_t i = 0; i < queries; i++)
     softmax_backward(group.scores + i * keys, group.grad_scores + i * keys, keys, args->scale);
-  multiply(group.spare, rows_of(group.grad_scores, queries, keys), columns_of(group.k, width), keys);
+  multiply(group.spare, rows_of(group.grad_scores, queries, keys), columns_of(group.k, dim), keys);
   store(args, &group, job->args.grad_q, group.spare, queries);
-  multiply(group.spare, columns_of(group.grad_scores, keys), columns_of(group.q, width), queries);
+  multiply(group.spare, columns_of(group.grad_scores, keys), columns_of(group.q, dim), queries);
   store(args, &group, job->args.grad_k, group.spare, keys);
 }
 

@@ -50,7 +50,7 @@ CPU_INLINE vec bundle_fold(bundle b) {
 }
 
 typedef struct {
-  bundle value, slope;
+  bundle value, derivative;
 } activated_bundle;
 
 CPU_INLINE activated_bundle activate_each(moe_activation activation, bundle x) {
@@ -58,7 +58,7 @@ CPU_INLINE activated_bundle activate_each(moe_activation activation, bundle x) {
   UNROLL for (int64_t v = 0; v < BUNDLE_VECTORS; v++) {
     activated one = vec_activate(activation, x.part[v]);
     result.value.part[v] = one.value;
-    result.slope.part[v] = one.slope;
+    result.derivative.part[v] = one.derivative;
   }
   return result;
 }
@@ -68,6 +68,36 @@ CPU_INLINE activated_bundle bundle_activate(moe_activation activation, bundle x)
     case MOE_GELU: return activate_each(MOE_GELU, x);
     case MOE_SILU: return activate_each(MOE_SILU, x);
     case MOE_RELU: return activate_each(MOE_RELU, x);
-    default: return activate_each(MOE_IDENTITY, x);
+    case MOE_RELU2: return activate_each(MOE_RELU2, x);
+    case MOE_GELU_TANH: return activate_each(MOE_GELU_TANH, x);
+    case MOE_IDENTITY: break;
   }
+  return activate_each(MOE_IDENTITY, x);
+}
+
+// An expert's first projection, through the activation.
+CPU_INLINE activated_bundle bundle_gate(moe_activation activation, moe_clamping clamping, bundle x) {
+  bundle in = x;
+  if (clamping.limit > 0) {
+    UNROLL for (int v = 0; v < BUNDLE_VECTORS; v++) in.part[v] =
+        clamping.alpha * vec_min(vec_of(clamping.limit), x.part[v]);
+  }
+  activated_bundle out = bundle_activate(activation, in);
+  if (clamping.limit > 0) {
+    UNROLL for (int v = 0; v < BUNDLE_VECTORS; v++) {
+      out.value.part[v] *= 1 / clamping.alpha;
+      out.derivative.part[v] = vec_select(x.part[v] > clamping.limit, vec_of(0), out.derivative.part[v]);
+    }
+  }
+  return out;
+}
+
+// The second projection of a clamped expert, as it multiplies the first.
+CPU_INLINE activated_bundle bundle_clamp(float limit, bundle x) {
+  activated_bundle out;
+  UNROLL for (int v = 0; v < BUNDLE_VECTORS; v++) {
+    out.value.part[v] = vec_max(vec_of(-limit), vec_min(vec_of(limit), x.part[v])) + 1;
+    out.derivative.part[v] = vec_select(vec_abs(x.part[v]) > limit, vec_of(0), vec_of(1));
+  }
+  return out;
 }

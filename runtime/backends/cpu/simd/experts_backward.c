@@ -5,12 +5,12 @@
 #include "bundle.h"
 #include "experts.h"
 
-enum { MAPS = MOE_MAX_FACTORS + 1 };  // The projections: each `up`, and then `down` as number `factors`.
+enum { MAPS = MOE_MAX_PROJECTIONS + 1 };  // The projections: each `up`, and then `down` as number `projections`.
 
 // One thread's buffers.
 typedef struct {
   float hidden[BLOCK_SIZE];  // u, and then w h.
-  float grad_factors[MOE_MAX_FACTORS][BLOCK_SIZE];
+  float grad_projections[MOE_MAX_PROJECTIONS][BLOCK_SIZE];
   float weights[CPU_TILE_ROWS];
   float tokens[];  // The tile's g, and then its x.
 } buffers;
@@ -21,7 +21,7 @@ typedef struct {
   cpu_workspace buffers;
   float *grad_rows;         // [result_rows, d_model]: of x, if wanted.
   float *grad_row_weights;  // [result_rows]
-  float *spare_copies;      // [copies, factors + 1, spare_size]
+  float *spare_copies;      // [copies, projections + 1, spare_size]
   int64_t spare_size;       // A projection's weights, and then its bias.
   bool needs_x;
 } backward_job;
@@ -32,7 +32,7 @@ typedef struct {
 } gradients;
 
 static moe_projection wanted(const moe_experts_backward_args *args, int64_t map) {
-  return map == args->forward.factors ? args->grad_down : args->grad_up[map];
+  return map == args->forward.projections ? args->grad_down : args->grad_up[map];
 }
 
 static gradients gradients_of(const backward_job *job, int64_t map, int64_t expert, int64_t spare_copy) {
@@ -41,7 +41,7 @@ static gradients gradients_of(const backward_job *job, int64_t map, int64_t expe
   if (spare_copy < 0)
     return (gradients){grad.weight ? (float *)grad.weight + expert * grad.weight_stride : NULL,
                        grad.bias ? (float *)grad.bias + expert * grad.bias_stride : NULL};
-  float *copy = job->spare_copies + (spare_copy * (args->factors + 1) + map) * job->spare_size;
+  float *copy = job->spare_copies + (spare_copy * (args->projections + 1) + map) * job->spare_size;
   return (gradients){grad.weight ? copy : NULL, grad.bias ? copy + args->d_model * args->d_ff : NULL};
 }
 
@@ -51,29 +51,17 @@ typedef struct {
   cpu_matrix g, x;
   gradients grads[MAPS];
   bool accumulate;  // Whether `grads` are added to.
+  bool only_down;   // See moe_wants_only_down.
   float *grad_rows, *grad_row_weights;
   buffers *own;
 } tile;
 
-// out [columns] (+)= the sum of the rows, each times its weight if those are given.
-static void sum_rows(float *out, bool accumulate, cpu_matrix rows, int64_t count, int64_t columns,
-                     const float *weights) {
-  if (!accumulate) memset(out, 0, (size_t)columns * sizeof *out);
-  for (int64_t c = 0; c < columns; c += BUNDLE) {
-    bundle sums = bundle_read(out, MOE_FLOAT32, c, columns - c);
-    for (int64_t r = 0; r < count; r++) {
-      bundle row = bundle_read(rows.data, MOE_FLOAT32, r * rows.ld + c, columns - c);
-      UNROLL for (int v = 0; v < BUNDLE_VECTORS; v++) sums.part[v] += (weights ? weights[r] : 1) * row.part[v];
-    }
-    bundle_write(out, MOE_FLOAT32, c, columns - c, sums);
-  }
-}
-
-// Takes u to w h and the factors' gradients, in one step of units, and adds h . u to each row's weight gradient.
+// Takes u to w h and the projections' gradients, in one step of units, and adds h . u to each row's weight gradient.
 static void differentiate_step(const moe_experts_args *args, const tile *at, int64_t done, int64_t ld) {
   const moe_activation activation = args->activation;
+  const moe_clamping clamping = args->clamping;
   const moe_dtype dtype = args->dtype;
-  const int factors = args->factors;
+  const int projections = args->projections;
   const int64_t units = min64(CPU_UNIT_STEP, at->block.units - done);
   const void *saved = preactivations_of(args, &at->block, at->block.first_unit + done);
   buffers *own = at->own;
@@ -81,83 +69,98 @@ static void differentiate_step(const moe_experts_args *args, const tile *at, int
     const bundle weight = bundle_of(own->weights[r]);
     vec dot = vec_of(0);
     for (int64_t j = 0; j < units; j += BUNDLE) {
-      const int64_t from = r * factors * units + j, to = r * ld + done + j;
-      activated_bundle first = bundle_activate(activation, bundle_read(saved, dtype, from, units - j));
-      bundle second = factors > 1 ? bundle_read(saved, dtype, from + units, units - j) : bundle_of(1);
-      bundle third = factors > 2 ? bundle_read(saved, dtype, from + 2 * units, units - j) : bundle_of(1);
+      const int64_t from = r * projections * units + j, to = r * ld + done + j;
+      activated_bundle first = bundle_gate(activation, clamping, bundle_read(saved, dtype, from, units - j));
+      bundle second = projections > 1 ? bundle_read(saved, dtype, from + units, units - j) : bundle_of(1);
+      bundle third = projections > 2 ? bundle_read(saved, dtype, from + 2 * units, units - j) : bundle_of(1);
+      bundle by_second = third;  // The derivative of second * third.
+      if (clamping.limit > 0) {
+        activated_bundle clamped = bundle_clamp(clamping.limit, second);
+        second = clamped.value;
+        by_second = clamped.derivative;
+      }
       bundle u = bundle_read(own->hidden, MOE_FLOAT32, to, units - j), grad = bundle_times(weight, u);
       bundle gates = bundle_times(second, third), hidden = bundle_times(first.value, gates);
       bundle grad_gates = bundle_times(grad, first.value);
       dot += bundle_fold(bundle_times(hidden, u));
       bundle_write(own->hidden, MOE_FLOAT32, to, units - j, bundle_times(weight, hidden));
-      bundle_write(own->grad_factors[0], MOE_FLOAT32, to, units - j,
-                   bundle_times(bundle_times(grad, first.slope), gates));
-      if (factors > 1) bundle_write(own->grad_factors[1], MOE_FLOAT32, to, units - j, bundle_times(grad_gates, third));
-      if (factors > 2) bundle_write(own->grad_factors[2], MOE_FLOAT32, to, units - j, bundle_times(grad_gates, second));
+      bundle_write(own->grad_projections[0], MOE_FLOAT32, to, units - j,
+                   bundle_times(bundle_times(grad, first.derivative), gates));
+      if (projections > 1)
+        bundle_write(own->grad_projections[1], MOE_FLOAT32, to, units - j, bundle_times(grad_gates, by_second));
+      if (projections > 2)
+        bundle_write(own->grad_projections[2], MOE_FLOAT32, to, units - j, bundle_times(grad_gates, second));
     }
     at->grad_row_weights[r] += vec_sum(dot);
   }
 }
 
-// Leaves w h in own->hidden and the gradients of the pre-activations in own->grad_factors.
+// Leaves w h in own->hidden and the gradients of the pre-activations in own->grad_projections.
 static void back_through_down(const moe_experts_args *args, const tile *at, int64_t ld) {
   const expert_block *block = &at->block;
-  float *hidden = at->own->hidden, *grad_down = at->grads[args->factors].weight;
-  cpu_matrix down = matrix_from(weights_of(args->down, args->dtype, block->expert, args->d_ff), 0, block->first_unit);
-  cpu_multiply(&(cpu_product){
-      .m = block->rows, .n = block->units, .k = args->d_model, .a = at->g, .b = down, .out = hidden, .out_ld = ld});
+  float *hidden = at->own->hidden, *grad_down = at->grads[args->projections].weight;
+  cpu_weights down =
+      weights_from(weights_of(args->down, args->weight_format, block->expert, args->d_ff), 0, block->first_unit);
+  if (at->only_down)
+    memset(hidden, 0, (size_t)(block->rows * ld) * sizeof *hidden);
+  else
+    multiply_by_weights(
+        down, false,
+        (cpu_matmul){.m = block->rows, .n = block->units, .k = args->d_model, .a = at->g, .out = hidden, .out_ld = ld});
   cpu_drop_rows(&args->routes, block, args->hidden_dropout, args->d_ff, block->first_unit, block->units, hidden, ld);
   for (int64_t done = 0; done < block->units; done += CPU_UNIT_STEP) differentiate_step(args, at, done, ld);
   if (!grad_down) return;
   cpu_drop_rows(&args->routes, block, args->hidden_dropout, args->d_ff, block->first_unit, block->units, hidden, ld);
-  cpu_multiply(&(cpu_product){.m = args->d_model,
-                              .n = block->units,
-                              .k = block->rows,
-                              .a = matrix_transposed(at->g),
-                              .b = matrix_of(hidden, ld),
-                              .out = grad_down + block->first_unit,
-                              .out_ld = args->d_ff,
-                              .accumulate = at->accumulate});
+  cpu_multiply(&(cpu_matmul){.m = args->d_model,
+                             .n = block->units,
+                             .k = block->rows,
+                             .a = matrix_transposed(at->g),
+                             .b = matrix_of(hidden, ld),
+                             .out = grad_down + block->first_unit,
+                             .out_ld = args->d_ff,
+                             .accumulate = at->accumulate,
+                             .in_pairs = multiplies_pairs(args->dtype)});
 }
 
 static void back_through_up(const moe_experts_args *args, const tile *at, int64_t ld, bool is_first_block) {
   const expert_block *block = &at->block;
-  for (int f = 0; f < args->factors; f++) {
-    cpu_matrix grad = matrix_of(at->own->grad_factors[f], ld);
-    cpu_matrix up =
-        matrix_from(weights_of(args->up[f], args->dtype, block->expert, args->d_model), block->first_unit, 0);
+  for (int f = 0; f < args->projections; f++) {
+    cpu_matrix grad = matrix_of(at->own->grad_projections[f], ld);
+    cpu_weights up =
+        weights_from(weights_of(args->up[f], args->weight_format, block->expert, args->d_model), block->first_unit, 0);
     gradients to = at->grads[f];
-    if (to.bias) sum_rows(to.bias + block->first_unit, at->accumulate, grad, block->rows, block->units, NULL);
+    if (to.bias) cpu_sum_rows(to.bias + block->first_unit, at->accumulate, grad, block->rows, block->units, NULL);
     if (to.weight)
-      cpu_multiply(&(cpu_product){.m = block->units,
-                                  .n = args->d_model,
-                                  .k = block->rows,
-                                  .a = matrix_transposed(grad),
-                                  .b = at->x,
-                                  .out = to.weight + block->first_unit * args->d_model,
-                                  .out_ld = args->d_model,
-                                  .accumulate = at->accumulate});
+      cpu_multiply(&(cpu_matmul){.m = block->units,
+                                 .n = args->d_model,
+                                 .k = block->rows,
+                                 .a = matrix_transposed(grad),
+                                 .b = at->x,
+                                 .out = to.weight + block->first_unit * args->d_model,
+                                 .out_ld = args->d_model,
+                                 .accumulate = at->accumulate,
+                                 .in_pairs = multiplies_pairs(args->dtype)});
     if (at->grad_rows)
-      cpu_multiply(&(cpu_product){.m = block->rows,
-                                  .n = args->d_model,
-                                  .k = block->units,
-                                  .a = grad,
-                                  .b = up,
-                                  .out = at->grad_rows,
-                                  .out_ld = args->d_model,
-                                  .accumulate = !is_first_block || f > 0});
+      multiply_by_weights(up, false,
+                          (cpu_matmul){.m = block->rows,
+                                       .n = args->d_model,
+                                       .k = block->units,
+                                       .a = grad,
+                                       .out = at->grad_rows,
+                                       .out_ld = args->d_model,
+                                       .accumulate = !is_first_block || f > 0});
   }
 }
 
 static void back_through_down_bias(const moe_experts_args *args, const tile *at) {
-  const void *bias = bias_of(args->down, args->dtype, at->block.expert, 0);
-  float *grad_bias = at->grads[args->factors].bias;
-  if (grad_bias) sum_rows(grad_bias, at->accumulate, at->g, at->block.rows, args->d_model, at->own->weights);
+  const void *bias = bias_of(args->down, args->weight_format, at->block.expert, 0);
+  float *grad_bias = at->grads[args->projections].bias;
+  if (grad_bias) cpu_sum_rows(grad_bias, at->accumulate, at->g, at->block.rows, args->d_model, at->own->weights);
   for (int64_t r = 0; bias && r < at->block.rows; r++) {
     const float *g = matrix_from(at->g, r, 0).data;
     vec dot = vec_of(0);
     for (int64_t c = 0; c < args->d_model; c += LANES)
-      dot += vec_load(g + c) * vec_read(bias, args->dtype, c, args->d_model - c);
+      dot += vec_load(g + c) * vec_read(bias, args->weight_format.dtype, c, args->d_model - c);
     at->grad_row_weights[r] = vec_sum(dot);
   }
 }
@@ -166,9 +169,12 @@ static void run_tile(const backward_job *job, const cpu_expert_task *task, tile 
   const moe_experts_args *args = &job->args->forward;
   expert_block *block = &at->block;
   float *tokens = at->own->tokens;
-  at->g = cpu_gather_tokens(args, block, job->args->grad_y, tokens);
+  const moe_dtype packed_type = left_type(args->weight_format);
+  const bool g_is_only_multiplied = !args->output_dropout.key && !args->down.bias;
+  at->g = cpu_gather_tokens(args, block, job->args->grad_y, tokens, g_is_only_multiplied ? packed_type : MOE_FLOAT32);
   cpu_drop_rows(&args->routes, block, args->output_dropout, args->d_model, 0, args->d_model, tokens, at->g.ld);
-  if (job->needs_x) at->x = cpu_gather_tokens(args, block, args->x, tokens + block->rows * at->g.ld);
+  float *after_g = element_at(tokens, at->g.dtype, block->rows * at->g.ld);
+  if (job->needs_x) at->x = cpu_gather_tokens(args, block, args->x, after_g, packed_type);
   for (int64_t r = 0; r < block->rows; r++) {
     at->own->weights[r] = args->routes.weights[args->routes.route_of_row[block->first_row + r]];
     at->grad_row_weights[r] = 0;
@@ -186,8 +192,9 @@ static void run_task(void *context, int64_t number, int64_t end, int thread) {
   const backward_job *job = context;
   const moe_experts_args *args = &job->args->forward;
   const cpu_expert_task *task = &job->schedule.tasks[number];
-  tile at = {.own = cpu_workspace_of(job->buffers, thread)};
-  for (int map = 0; map <= args->factors; map++) at.grads[map] = gradients_of(job, map, task->expert, task->spare_copy);
+  tile at = {.own = cpu_workspace_of(job->buffers, thread), .only_down = moe_wants_only_down(job->args)};
+  for (int map = 0; map <= args->projections; map++)
+    at.grads[map] = gradients_of(job, map, task->expert, task->spare_copy);
   for (int64_t done = 0, step = even_piece(task->rows, CPU_TILE_ROWS, 1); done < task->rows; done += step) {
     at.block = (expert_block){task->expert, task->first_row + done, min64(step, task->rows - done), 0, 0};
     at.accumulate = done > 0 || (job->args->accumulate && task->spare_copy < 0);
@@ -204,8 +211,8 @@ static void finish_gradients(void *context, int64_t first, int64_t last, int thr
   const backward_job *job = context;
   const moe_experts_args *args = &job->args->forward;
   for (int64_t item = first; item < last; item++) {
-    int64_t expert = item / (args->factors + 1), map = item % (args->factors + 1);
-    int64_t weights = args->d_model * args->d_ff, biases = map == args->factors ? args->d_model : args->d_ff;
+    int64_t expert = item / (args->projections + 1), map = item % (args->projections + 1);
+    int64_t weights = args->d_model * args->d_ff, biases = map == args->projections ? args->d_model : args->d_ff;
     gradients total = gradients_of(job, map, expert, -1);
     if (args->routes.offsets[expert] == args->routes.offsets[expert + 1] && !job->args->accumulate) {
       if (total.weight) memset(total.weight, 0, (size_t)weights * sizeof(float));
@@ -234,7 +241,7 @@ static bool reserve(backward_job *job, moe_stream *stream) {
   const cpu_schedule *schedule = &job->schedule;
   size_t token_bytes = (size_t)(2 * schedule->tile_rows * padded_stride(args->d_model)) * sizeof(float);
   job->spare_size = round_up(args->d_model * args->d_ff + max64(args->d_model, args->d_ff), LANES);
-  int64_t spare_floats = schedule->spare_copies[args->routes.experts] * (args->factors + 1) * job->spare_size;
+  int64_t spare_floats = schedule->spare_copies[args->routes.experts] * (args->projections + 1) * job->spare_size;
   job->spare_copies = cpu_scratch(stream, spare_floats, sizeof(float));
   job->grad_row_weights = cpu_scratch(stream, schedule->result_rows, sizeof(float));
   if (job->args->grad_x) job->grad_rows = cpu_scratch(stream, schedule->result_rows * args->d_model, sizeof(float));
@@ -245,12 +252,12 @@ static bool reserve(backward_job *job, moe_stream *stream) {
 moe_result cpu_experts_backward(moe_stream *stream, const moe_experts_backward_args *backward) {
   const moe_experts_args *args = &backward->forward;
   backward_job job = {.args = backward};
-  for (int f = 0; f < args->factors; f++) job.needs_x |= backward->grad_up[f].weight != NULL;
+  for (int f = 0; f < args->projections; f++) job.needs_x |= backward->grad_up[f].weight != NULL;
   // With this many rows in a task, its spare copy of the gradients is smaller than its pre-activations.
-  int64_t most_rows = max64(CPU_TILE_ROWS, 4 * args->d_model);
-  if (!cpu_schedule_experts(&job.schedule, stream, args, most_rows) || !reserve(&job, stream)) return CPU_NO_MEMORY;
-  cpu_parallel_in_order(job.schedule.task_count, run_task, &job);
-  cpu_parallel(args->routes.experts * (args->factors + 1), cpu_grain(args->d_model * args->d_ff), finish_gradients,
+  int64_t max_rows = max64(CPU_TILE_ROWS, 4 * args->d_model);
+  if (!cpu_schedule_experts(&job.schedule, stream, args, max_rows) || !reserve(&job, stream)) return CPU_NO_MEMORY;
+  if (!cpu_run_schedule(&job.schedule, stream, args, run_task, &job)) return CPU_NO_WEIGHTS;
+  cpu_parallel(args->routes.experts * (args->projections + 1), cpu_grain(args->d_model * args->d_ff), finish_gradients,
                &job);
   if (backward->grad_weights) finish_route_weights(&job);
   if (backward->grad_x) cpu_combine_rows(args, &job.schedule, job.grad_rows, NULL, backward->grad_x);

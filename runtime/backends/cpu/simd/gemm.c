@@ -1,7 +1,7 @@
-// Dense products: blocks of the result are shared among the threads. A small result with a long inner dimension, such
-// as a weight's gradient, has too few blocks, so that dimension is cut into parts whose products are then summed.
+// Dense matmuls: blocks of the result are shared among the threads. A small result with a long inner dimension, such
+// as a weight's gradient, has too few blocks, so that dimension is cut into parts whose results are then summed.
 #include "kernels.h"
-#include "product.h"
+#include "matmul.h"
 
 enum {
   BLOCK_ROWS = 288,  // With BLOCK_DEPTH, a block of a that fits the second-level cache.
@@ -9,13 +9,15 @@ enum {
   BLOCK_COLUMNS = 512,
   SHORT_BLOCK = 8 * TILE_ROWS,  // Too few rows to repay cutting further, or staging.
   ENOUGH_TASKS = 8,
-  MOST_PARTS = 32,
-  TASK_PRODUCTS = 1 << 18,  // The fewest multiplications worth a task.
+  MAX_PARTS = 32,
+  TASK_MULTIPLIES = 1 << 18,  // The fewest multiplications worth a task.
   SMALL_RESULT = 1 << 16,
 };
 
 typedef struct {
   moe_gemm_args args;
+  moe_dtype a_dtype, b_dtype;
+  bool in_pairs;
   int64_t block_rows, block_columns, part_depth;
   int64_t row_blocks, column_blocks, parts;
   float *partials;  // [parts, batch, m, n], when parts > 1.
@@ -28,8 +30,8 @@ static cpu_matrix matrix_in_batch(moe_matrix matrix, moe_dtype dtype, int64_t ba
   return (cpu_matrix){element_at(matrix.data, dtype, batch * matrix.batch_stride), dtype, matrix.ld, matrix.transposed};
 }
 
-// A float32 copy that is stored the same way round, unless the product would turn it anyway.
-static cpu_matrix stage(float *buffer, const cpu_product *product, cpu_matrix matrix) {
+// A float32 copy that is stored the same way round, unless the matmul would transpose it anyway.
+static cpu_matrix stage(float *buffer, const cpu_matmul *product, cpu_matrix matrix) {
   const int64_t rows = product->m, columns = product->k;
   bool transposed = matrix.transposed && !turns_left_side(product->n, columns);
   int64_t length = transposed ? rows : columns;
@@ -38,12 +40,12 @@ static cpu_matrix stage(float *buffer, const cpu_product *product, cpu_matrix ma
   return (cpu_matrix){buffer, MOE_FLOAT32, padded_stride(length), transposed};
 }
 
-static void multiply_in_steps(const gemm_job *job, cpu_product whole, int thread) {
+static void multiply_in_steps(const gemm_job *job, cpu_matmul whole, int thread) {
   if (!job->stages_a) {
     cpu_multiply(&whole);
     return;
   }
-  cpu_product step = whole;
+  cpu_matmul step = whole;
   for (int64_t depth = 0; depth == 0 || depth < whole.k; depth += BLOCK_DEPTH) {
     step.k = min64(BLOCK_DEPTH, whole.k - depth);
     step.a = stage(cpu_workspace_of(job->staged_a, thread), &step, matrix_from(whole.a, 0, depth));
@@ -57,15 +59,16 @@ static void multiply_in_steps(const gemm_job *job, cpu_product whole, int thread
 static void multiply_block(const gemm_job *job, int64_t part, int64_t batch, int64_t row, int64_t column, int thread) {
   const moe_gemm_args *args = &job->args;
   int64_t depth = part * job->part_depth, at = ((part * args->batch + batch) * args->m + row) * args->n + column;
-  cpu_product product = {
+  cpu_matmul product = {
       .m = min64(job->block_rows, args->m - row),
       .n = min64(job->block_columns, args->n - column),
       .k = min64(job->part_depth, args->k - depth),
-      .a = matrix_from(matrix_in_batch(args->a, args->dtype, batch), row, depth),
-      .b = matrix_from(matrix_in_batch(args->b, args->dtype, batch), depth, column),
+      .a = matrix_from(matrix_in_batch(args->a, job->a_dtype, batch), row, depth),
+      .b = matrix_from(matrix_in_batch(args->b, job->b_dtype, batch), depth, column),
       .bias = args->bias && part == 0 ? element_at(args->bias, args->dtype, column) : NULL,
       .out_ld = args->n,
       .accumulate = args->accumulate && job->parts == 1,
+      .in_pairs = job->in_pairs,
   };
   if (!job->stages_out) {
     product.out = (job->parts > 1 ? job->partials : (float *)args->out) + at;
@@ -113,13 +116,13 @@ static int64_t cut_into_blocks(gemm_job *job) {
   const moe_gemm_args *args = &job->args;
   bool has_parts =
       args->batch * args->m * args->n <= SMALL_RESULT && args->k >= 2 * max64(BLOCK_DEPTH, max64(args->m, args->n));
-  job->part_depth = has_parts ? max64(BLOCK_DEPTH, ceil_div(args->k, MOST_PARTS)) : max64(args->k, 1);
+  job->part_depth = has_parts ? max64(BLOCK_DEPTH, ceil_div(args->k, MAX_PARTS)) : max64(args->k, 1);
   job->parts = max64(1, args->k / job->part_depth);
   job->part_depth = ceil_div(args->k, job->parts);
   job->block_rows = even_piece(args->m, BLOCK_ROWS, TILE_ROWS);
   job->block_columns = even_piece(args->n, BLOCK_COLUMNS, PANEL);
   while (count_blocks(job) < ENOUGH_TASKS &&
-         min64(job->block_rows, args->m) * job->block_columns * job->part_depth / 2 >= TASK_PRODUCTS) {
+         min64(job->block_rows, args->m) * job->block_columns * job->part_depth / 2 >= TASK_MULTIPLIES) {
     if (job->block_columns > PANEL && 2 * job->block_columns >= job->block_rows)
       job->block_columns = round_up(job->block_columns / 2, PANEL);
     else if (job->block_rows > SHORT_BLOCK)
@@ -145,20 +148,30 @@ static bool reserve(gemm_job *job, moe_stream *stream) {
 static void choose_staging(gemm_job *job) {
   const moe_gemm_args *args = &job->args;
   bool is_tall = args->m > SHORT_BLOCK;
-  job->stages_a = args->dtype != MOE_FLOAT32 || (is_tall && args->a.ld > BLOCK_DEPTH && job->block_columns > PANEL);
+  job->stages_a = job->a_dtype != MOE_FLOAT32 || (is_tall && args->a.ld > BLOCK_DEPTH && job->block_columns > PANEL);
+  job->stages_a &= !job->in_pairs;  // Such a matmul makes its own copies.
   job->stages_out = job->parts == 1 &&
                     (args->out_dtype != MOE_FLOAT32 || (is_tall && args->n > BLOCK_COLUMNS && args->k > BLOCK_DEPTH));
 }
 
-moe_result cpu_gemm(moe_stream *stream, const moe_gemm_args *args) {
+static moe_result multiply(moe_stream *stream, const moe_gemm_args *args, moe_dtype a_dtype, moe_dtype b_dtype) {
   int64_t size = args->batch * args->m * args->n;
   if (size == 0) return NULL;
-  gemm_job job = {.args = *args};
+  gemm_job job = {.args = *args, .a_dtype = a_dtype, .b_dtype = b_dtype};
+  job.in_pairs = multiplies_pairs(a_dtype) && multiplies_pairs(b_dtype);
   int64_t blocks = cut_into_blocks(&job);
   choose_staging(&job);
   if (!reserve(&job, stream)) return CPU_NO_MEMORY;
   int64_t block_products = job.block_rows * job.block_columns * (job.part_depth + 8);
-  cpu_parallel(blocks, max64(1, TASK_PRODUCTS / block_products), multiply_blocks, &job);
+  cpu_parallel(blocks, max64(1, TASK_MULTIPLIES / block_products), multiply_blocks, &job);
   if (job.parts > 1) cpu_parallel(size, round_up(cpu_grain(job.parts), LANES), sum_parts, &job);
   return NULL;
+}
+
+moe_result cpu_gemm(moe_stream *stream, const moe_gemm_args *args) {
+  return multiply(stream, args, args->dtype, args->dtype);
+}
+
+moe_result cpu_mixed_gemm(moe_stream *stream, const moe_mixed_gemm_args *args) {
+  return multiply(stream, &args->gemm, args->a_dtype, args->b_dtype);
 }

@@ -23,20 +23,41 @@ CPU_INLINE vec apply(moe_map_op op, vec a, vec b) {
     case MOE_MAP_SIGMOID: return vec_sigmoid(a);
     case MOE_MAP_GELU: return vec_gelu(a).value;
     case MOE_MAP_SILU: return vec_silu(a).value;
-    case MOE_MAP_GELU_BACKWARD: return vec_gelu(a).slope * b;
-    case MOE_MAP_SILU_BACKWARD: return vec_silu(a).slope * b;
-    default: return a;
+    case MOE_MAP_GELU_BACKWARD: return vec_gelu(a).derivative * b;
+    case MOE_MAP_SILU_BACKWARD: return vec_silu(a).derivative * b;
+    case MOE_MAP_COPY: return a;
+    case CPU_ANY_GENERAL_OP: break;
   }
+  __builtin_unreachable();
 }
 
 // The cost of an operation that `apply` has, as cpu_grain counts. The others' is 0.
-static const uint8_t costs[MOE_MAP_WHERE + 1] = {
-    [MOE_MAP_COPY] = 1,    [MOE_MAP_NEG] = 1,           [MOE_MAP_ABS] = 1,           [MOE_MAP_ADD] = 1,
-    [MOE_MAP_SUB] = 1,     [MOE_MAP_MUL] = 1,           [MOE_MAP_DIV] = 2,           [MOE_MAP_MINIMUM] = 1,
-    [MOE_MAP_MAXIMUM] = 1, [MOE_MAP_SQRT] = 2,          [MOE_MAP_RSQRT] = 4,         [MOE_MAP_EXP] = 2,
-    [MOE_MAP_LOG] = 4,     [MOE_MAP_TANH] = 4,          [MOE_MAP_ERF] = 4,           [MOE_MAP_SIGMOID] = 4,
-    [MOE_MAP_GELU] = 4,    [MOE_MAP_GELU_BACKWARD] = 4, [MOE_MAP_SILU_BACKWARD] = 4, [MOE_MAP_SILU] = 4,
-};
+static int64_t cost_of(moe_map_op op) {
+  switch (op) {
+    case MOE_MAP_COPY:
+    case MOE_MAP_NEG:
+    case MOE_MAP_ABS:
+    case MOE_MAP_ADD:
+    case MOE_MAP_SUB:
+    case MOE_MAP_MUL:
+    case MOE_MAP_MINIMUM:
+    case MOE_MAP_MAXIMUM: return 1;
+    case MOE_MAP_DIV:
+    case MOE_MAP_SQRT:
+    case MOE_MAP_EXP: return 2;
+    case MOE_MAP_RSQRT:
+    case MOE_MAP_LOG:
+    case MOE_MAP_TANH:
+    case MOE_MAP_ERF:
+    case MOE_MAP_SIGMOID:
+    case MOE_MAP_GELU:
+    case MOE_MAP_SILU:
+    case MOE_MAP_GELU_BACKWARD:
+    case MOE_MAP_SILU_BACKWARD: return 4;
+    case CPU_ANY_GENERAL_OP: break;
+  }
+  return 0;
+}
 
 CPU_INLINE vec read_operand(cpu_map_operand in, int64_t row, int64_t column, int64_t left) {
   int64_t at = row * in.row_stride + column * in.step;
@@ -70,37 +91,44 @@ static bool map_strided(const cpu_map_plane *shared) {
   return true;
 }
 
-// float32 alone, where each input's rows are contiguous or one value.
-CPU_INLINE void map_rows(const cpu_map_plane *plane, moe_map_op op) {
+// One float type, where each input's rows are contiguous or one value.
+CPU_INLINE void map_rows(const cpu_map_plane *plane, moe_map_op op, moe_dtype dtype) {
   const cpu_map_operand first = plane->in[0], second = plane->in[plane->inputs - 1], result = plane->out;
   const int64_t rows = plane->rows, columns = plane->columns;
   for (int64_t r = 0; r < rows; r++) {
-    const float *a = (float *)first.data + r * first.row_stride, *b = (float *)second.data + r * second.row_stride;
-    float *out = (float *)result.data + r * result.row_stride;
+    const void *a = element_at(first.data, dtype, r * first.row_stride);
+    const void *b = element_at(second.data, dtype, r * second.row_stride);
+    void *out = element_at(result.data, dtype, r * result.row_stride);
+    const vec a_value = vec_of(read_real(a, first.dtype, 0)), b_value = vec_of(read_real(b, second.dtype, 0));
     int64_t c = 0;
     for (; c + LANES <= columns; c += LANES) {
-      prefetch_stream(a + c);
-      prefetch_stream(b + c);
-      prefetch_stream(out + c);
-      vec_store(out + c,
-                apply(op, first.step ? vec_load(a + c) : vec_of(*a), second.step ? vec_load(b + c) : vec_of(*b)));
+      prefetch_stream(element_at(a, dtype, c));
+      prefetch_stream(element_at(b, dtype, c));
+      prefetch_stream(element_at(out, dtype, c));
+      vec_write(out, dtype, c, LANES,
+                apply(op, first.step ? vec_read(a, dtype, c, LANES) : a_value,
+                      second.step ? vec_read(b, dtype, c, LANES) : b_value));
     }
-    int left = (int)(columns - c);
+    int64_t left = columns - c;
     if (!left) continue;
-    vec last = apply(op, first.step ? vec_load_part(a + c, left) : vec_of(*a),
-                     second.step ? vec_load_part(b + c, left) : vec_of(*b));
-    vec_store_part(out + c, last, left);
+    vec last = apply(op, first.step ? vec_read(a, dtype, c, left) : a_value,
+                     second.step ? vec_read(b, dtype, c, left) : b_value);
+    vec_write(out, dtype, c, left, last);
   }
 }
 
 // The operations that fill a training step get a loop of their own.
-static bool map_dense(const cpu_map_plane *plane) {
+CPU_INLINE void map_typed(const cpu_map_plane *plane, moe_dtype dtype) {
   switch (plane->op) {
-    case MOE_MAP_COPY: map_rows(plane, MOE_MAP_COPY); break;
-    case MOE_MAP_ADD: map_rows(plane, MOE_MAP_ADD); break;
-    case MOE_MAP_MUL: map_rows(plane, MOE_MAP_MUL); break;
-    default: map_rows(plane, plane->op);
+    case MOE_MAP_COPY: map_rows(plane, MOE_MAP_COPY, dtype); break;
+    case MOE_MAP_ADD: map_rows(plane, MOE_MAP_ADD, dtype); break;
+    case MOE_MAP_MUL: map_rows(plane, MOE_MAP_MUL, dtype); break;
+    default: map_rows(plane, plane->op, dtype);
   }
+}
+
+static bool map_dense(const cpu_map_plane *plane) {
+  WITH_FLOAT_TYPE(plane->out.dtype, map_typed(plane, FLOAT_TYPE));
   return true;
 }
 
@@ -115,7 +143,7 @@ static bool map_activation(const cpu_map_plane *shared) {
       if (plane.inputs == 1) {
         x = bundle_activate(activation, x).value;
       } else {
-        x = bundle_activate(activation, x).slope;
+        x = bundle_activate(activation, x).derivative;
         x = bundle_times(x, bundle_read(plane.in[1].data, plane.in[1].dtype, r * plane.in[1].row_stride + c, left));
       }
       bundle_write(plane.out.data, plane.out.dtype, r * plane.out.row_stride + c, left, x);
@@ -129,14 +157,14 @@ static bool is_activation(moe_map_op op) {
 
 moe_result cpu_map(moe_stream *stream, const moe_map_args *args) {
   enum { GENERAL_COST = 8, STRIDED_COST = 2 };
-  const int64_t cost = costs[args->op], last = args->ndim - 1;
+  const int64_t cost = cost_of(args->op), last = args->ndim - 1;
   if (!cost || !moe_dtype_is_float(args->in[0].dtype) || !moe_dtype_is_float(args->out.dtype))
     return cpu_map_planes(stream, args, cpu_map_general, GENERAL_COST);
 
-  bool contiguous = args->out.strides[last] == 1, dense = contiguous && args->out.dtype == MOE_FLOAT32;
+  bool contiguous = args->out.strides[last] == 1, dense = contiguous;
   for (const moe_operand *in = args->in; in < args->in + args->inputs; in++) {
     contiguous &= in->data && in->strides[last] == 1;
-    dense &= !in->data || (in->dtype == MOE_FLOAT32 && in->strides[last] <= 1);
+    dense &= !in->data || (in->dtype == args->out.dtype && in->strides[last] <= 1);
   }
   if (contiguous && is_activation(args->op)) return cpu_map_planes(stream, args, map_activation, cost);
   if (dense) return cpu_map_planes(stream, args, map_dense, cost);

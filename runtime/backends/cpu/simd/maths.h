@@ -65,7 +65,7 @@ CPU_INLINE vec vec_sigmoid(vec x) { return 1 / (1 + vec_exp(-x)); }
 
 // An activation and its derivative. They share most of their work, and the compiler drops the one that is not used.
 typedef struct {
-  vec value, slope;
+  vec value, derivative;
 } activated;
 
 CPU_INLINE activated vec_gelu(vec x) {
@@ -80,11 +80,22 @@ CPU_INLINE activated vec_silu(vec x) {
   return (activated){x * sigmoid, sigmoid + x * likely * unlikely};
 }
 
+CPU_INLINE activated vec_gelu_tanh(vec x) {
+  vec inner = MOE_GELU_TANH_SCALE * (x + MOE_GELU_TANH_CUBIC * x * x * x);
+  vec odds = vec_exp(-vec_abs(inner)), likely = 1 / (1 + odds), unlikely = odds * likely;
+  vec sigmoid = vec_select(x < 0, unlikely, likely);
+  vec rise = likely * unlikely * x * MOE_GELU_TANH_SCALE;  // In this order it is 0, not NaN, where x^3 overflows.
+  return (activated){x * sigmoid, sigmoid + rise + 3 * MOE_GELU_TANH_CUBIC * rise * x * x};
+}
+
 CPU_INLINE activated vec_activate(moe_activation activation, vec x) {
   switch (activation) {
     case MOE_GELU: return vec_gelu(x);
     case MOE_SILU: return vec_silu(x);
     case MOE_RELU: return (activated){vec_max(vec_of(0), x), vec_select(x > 0, vec_of(1), vec_of(0))};
-    default: return (activated){x, vec_of(1)};
+    case MOE_RELU2: return (activated){vec_max(vec_of(0), x) * vec_max(vec_of(0), x), 2 * vec_max(vec_of(0), x)};
+    case MOE_GELU_TANH: return vec_gelu_tanh(x);
+    case MOE_IDENTITY: break;
   }
+  return (activated){x, vec_of(1)};
 }

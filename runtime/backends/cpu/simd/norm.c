@@ -1,7 +1,7 @@
 // LayerNorm and RMSNorm. Rows go through each stage in groups, so that their chains of dependent sums overlap.
 #include "kernels.h"
 
-enum { GROUP = 4, LEAST_ROWS_PER_PART = 32 };
+enum { GROUP = 4, MIN_ROWS_PER_PART = 32 };
 
 CPU_INLINE vec read_or(const void *array, moe_dtype dtype, int64_t j, int64_t left, float absent) {
   return array ? vec_read(array, dtype, j, left) : vec_of(absent);
@@ -46,10 +46,7 @@ static void normalize_rows(void *context, int64_t first, int64_t last, int threa
   const moe_norm_args args = *(const moe_norm_args *)context;
   for (int64_t r = first, rows[GROUP]; r < last; r += GROUP) {
     find_group(rows, r, last);
-    if (args.dtype == MOE_FLOAT32)
-      normalize_group(&args, MOE_FLOAT32, rows);
-    else
-      normalize_group(&args, MOE_BFLOAT16, rows);
+    WITH_FLOAT_TYPE(args.dtype, normalize_group(&args, FLOAT_TYPE, rows));
   }
 }
 
@@ -114,10 +111,7 @@ static void backward_rows(void *context, int64_t first, int64_t last, int thread
   args.grad_bias = memset(job->bias_parts + part * size, 0, (size_t)size * sizeof(float));
   for (int64_t r = first, rows[GROUP]; r < last; r += GROUP) {
     find_group(rows, r, last);
-    if (args.forward.dtype == MOE_FLOAT32)
-      backward_group(&args, MOE_FLOAT32, rows, last - r);
-    else
-      backward_group(&args, MOE_BFLOAT16, rows, last - r);
+    WITH_FLOAT_TYPE(args.forward.dtype, backward_group(&args, FLOAT_TYPE, rows, last - r));
   }
 }
 
@@ -128,7 +122,7 @@ static moe_result sum_parts(moe_stream *stream, const float *parts, int64_t coun
 
 moe_result cpu_norm_backward(moe_stream *stream, const moe_norm_backward_args *args) {
   int64_t size = args->forward.size;
-  backward_job job = {.args = *args, .part_rows = max64(row_grain(size), LEAST_ROWS_PER_PART)};
+  backward_job job = {.args = *args, .part_rows = max64(row_grain(size), MIN_ROWS_PER_PART)};
   int64_t parts = ceil_div(args->forward.rows, job.part_rows);
   job.gain_parts = cpu_scratch(stream, 2 * parts * size, sizeof(float));
   if (!job.gain_parts) return CPU_NO_MEMORY;

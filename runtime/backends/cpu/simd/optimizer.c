@@ -87,8 +87,8 @@ typedef struct {
   moe_update_rule rule;
   bool nesterov;
   float scale, lr, decay, eps, beta1, beta2;
-  float gain1, gain2;                             // 1 - beta
-  float shrink, corrected_lr, second_correction;  // AdamW: 1 - lr * decay, lr / (1 - beta1^t), 1 / (1 - beta2^t)
+  float gain1, gain2;                        // 1 - beta
+  float shrink, corrected_lr, v_correction;  // AdamW: 1 - lr * decay, lr / (1 - beta1^t), 1 / (1 - beta2^t)
 } coefficients;
 
 typedef struct {
@@ -106,52 +106,63 @@ CPU_INLINE vec advance(float *moment, int64_t at, int64_t left, float keep, vec 
 CPU_INLINE vec updated(const coefficients *with, const moe_update_item *item, int64_t at, int64_t left, vec g) {
   vec w = vec_read(item->master, MOE_FLOAT32, at, left);
   if (with->rule == MOE_ADAMW) {
-    vec first = advance(item->first, at, left, with->beta1, with->gain1 * g);
-    vec second = advance(item->second, at, left, with->beta2, with->gain2 * g * g);
-    return w * with->shrink - with->corrected_lr * first / (vec_sqrt(second * with->second_correction) + with->eps);
+    vec m = advance(item->exp_avg, at, left, with->beta1, with->gain1 * g);
+    vec v = advance(item->exp_avg_sq, at, left, with->beta2, with->gain2 * g * g);
+    return w * with->shrink - with->corrected_lr * m / (vec_sqrt(v * with->v_correction) + with->eps);
   }
   g += with->decay * w;
   if (with->rule == MOE_ADAGRAD)
-    return w - with->lr * g / (vec_sqrt(advance(item->second, at, left, 1, g * g)) + with->eps);
-  if (!item->first) return w - with->lr * g;
-  vec momentum = advance(item->first, at, left, with->beta1, g);
+    return w - with->lr * g / (vec_sqrt(advance(item->exp_avg_sq, at, left, 1, g * g)) + with->eps);
+  if (!item->exp_avg) return w - with->lr * g;
+  vec momentum = advance(item->exp_avg, at, left, with->beta1, g);
   return w - with->lr * (with->nesterov ? g + with->beta1 * momentum : momentum);
 }
 
 // The stretch's gradients belong to the parameter's elements from `start` on.
-static void update_stretch(coefficients with, stretch part, int64_t start) {
-  const moe_update_item item = *part.item;
+CPU_INLINE void update_stretch(const coefficients *with, stretch part, int64_t start) {
+  const moe_update_item *item = part.item;
   for (int64_t i = 0; i < part.count; i += LANES) {
     int64_t left = part.count - i;
-    vec w = updated(&with, &item, start + i, left, with.scale * vec_read(item.grad, MOE_FLOAT32, part.first + i, left));
-    vec_write(item.master, MOE_FLOAT32, start + i, left, w);
-    if (item.rounded) vec_write(item.rounded, MOE_BFLOAT16, start + i, left, w);
+    vec w = updated(with, item, start + i, left, with->scale * vec_read(item->grad, MOE_FLOAT32, part.first + i, left));
+    vec_write(item->master, MOE_FLOAT32, start + i, left, w);
+    if (item->rounded) vec_write(item->rounded, MOE_BFLOAT16, start + i, left, w);
   }
 }
 
-static void update_rows(coefficients with, stretch part) {
+CPU_INLINE void update_rows(const coefficients *with, stretch part) {
   const moe_update_item *item = part.item;
   int64_t width = item->width, row_bytes = width * (int64_t)sizeof(float), end = part.first + part.count;
   for (int64_t i = part.first / width, at = part.first; at < end; at = ++i * width) {
     if ((i + PREFETCHED_ROWS) * width < item->count) {
       prefetch_row(item->grad, i + PREFETCHED_ROWS, row_bytes);
       prefetch_row(item->master, item->rows[i + PREFETCHED_ROWS], row_bytes);
-      prefetch_row(item->first, item->rows[i + PREFETCHED_ROWS], row_bytes);
-      prefetch_row(item->second, item->rows[i + PREFETCHED_ROWS], row_bytes);
+      prefetch_row(item->exp_avg, item->rows[i + PREFETCHED_ROWS], row_bytes);
+      prefetch_row(item->exp_avg_sq, item->rows[i + PREFETCHED_ROWS], row_bytes);
     }
     if (item->rows[i] >= 0)
       update_stretch(with, (stretch){item, at, min64(end, (i + 1) * width) - at}, at + (item->rows[i] - i) * width);
   }
 }
 
+// Each rule gets a loop of its own, since a short row cannot repay the choice.
+CPU_INLINE void update_by_rule(coefficients with, moe_update_rule rule, moe_update_item item, stretch part) {
+  with.rule = rule;
+  part.item = &item;  // No store can change a copy, so its fields stay in registers.
+  if (item.rows)
+    update_rows(&with, part);
+  else
+    update_stretch(&with, part, part.first);
+}
+
 static void update_range(void *context, int64_t first, int64_t last, int thread) {
   const update_job *job = context;
   for (int64_t at = first; at < last;) {
     stretch part = stretch_at(&job->list, at, last);
-    if (part.item->rows)
-      update_rows(job->with, part);
-    else
-      update_stretch(job->with, part, part.first);
+    switch (job->with.rule) {
+      case MOE_SGD: update_by_rule(job->with, MOE_SGD, *part.item, part); break;
+      case MOE_ADAGRAD: update_by_rule(job->with, MOE_ADAGRAD, *part.item, part); break;
+      case MOE_ADAMW: update_by_rule(job->with, MOE_ADAMW, *part.item, part); break;
+    }
     at += part.count;
   }
 }
@@ -172,16 +183,16 @@ static coefficients coefficients_of(const moe_update_group *args) {
       .gain2 = (float)(1 - settings->beta2),
       .shrink = (float)(1 - lr * settings->decay),
       .corrected_lr = (float)(lr / (1 - pow(settings->beta1, step))),
-      .second_correction = (float)(1 / (1 - pow(settings->beta2, step))),
+      .v_correction = (float)(1 / (1 - pow(settings->beta2, step))),
   };
 }
 
 moe_result cpu_update(moe_stream *stream, const moe_update_args *args) {
   const moe_update_group *end = args->groups + args->group_count;
-  int64_t most_items = 0;
+  int64_t max_items = 0;
   for (const moe_update_group *group = args->groups; group < end; group++)
-    most_items = max64(most_items, group->item_count);
-  int64_t *starts = cpu_scratch(stream, most_items + 1, sizeof *starts);
+    max_items = max64(max_items, group->item_count);
+  int64_t *starts = cpu_scratch(stream, max_items + 1, sizeof *starts);
   if (!starts) return CPU_NO_MEMORY;
   for (const moe_update_group *group = args->groups; group < end; group++) {
     if (*group->scale < 0) continue;

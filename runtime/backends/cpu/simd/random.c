@@ -90,6 +90,8 @@ static void draw_batch(const moe_random_args *args, uint64_t index, int64_t at, 
     vec_write(args->out, args->dtype, at + i, count - i, vec_read(values, MOE_FLOAT32, lead + i, count - i));
 }
 
+static_assert(MOE_FLOAT_DTYPES == 2, "each narrow type must round a uniform draw down, to keep it below 1");
+
 static void draw_range(void *context, int64_t first, int64_t last, int thread) {
   const moe_random_args *args = context;
   for (int64_t at = first, count = 0; at < last; at += count) {

@@ -7,35 +7,35 @@ enum { SHORT_ROW = 64 };
 
 static int64_t row_grain(int64_t size) { return cpu_grain(6 * round_up(size, LANES)); }
 
-// logsumexp = peak + log(sum). The parts stay apart, as adding them loses the digits of rows far from 0.
+// logsumexp = max + log(sum). The parts stay apart, as adding them loses the digits of rows far from 0.
 typedef struct {
-  float peak, sum;
-} row_mass;
+  float max, sum;
+} row_stats;
 
-CPU_INLINE row_mass mass_of(const void *row, moe_dtype dtype, int64_t size) {
-  vec peaks = vec_of(-INFINITY), sums = vec_of(0);
+CPU_INLINE row_stats stats_of(const void *row, moe_dtype dtype, int64_t size) {
+  vec maxima = vec_of(-INFINITY), sums = vec_of(0);
   for (int64_t j = 0; j < size; j += LANES)
-    peaks = vec_max(vec_pad(vec_read(row, dtype, j, size - j), size - j, -INFINITY), peaks);
-  float peak = vec_largest(peaks);
-  if (isinf(peak)) peak = 0;
+    maxima = vec_max(vec_pad(vec_read(row, dtype, j, size - j), size - j, -INFINITY), maxima);
+  float max = vec_largest(maxima);
+  if (isinf(max)) max = 0;
   for (int64_t j = 0; j < size; j += LANES)
-    sums += vec_pad(vec_exp(vec_read(row, dtype, j, size - j) - peak), size - j, 0);
-  return (row_mass){peak, vec_sum(sums)};
+    sums += vec_pad(vec_exp(vec_read(row, dtype, j, size - j) - max), size - j, 0);
+  return (row_stats){max, vec_sum(sums)};
 }
 
 static void softmax_rows(void *context, int64_t first, int64_t last, int thread) {
   const moe_softmax_args args = *(const moe_softmax_args *)context;
   for (int64_t r = first; r < last; r++) {
     const void *row = element_at(args.in, args.dtype, r * args.size);
-    row_mass mass = mass_of(row, args.dtype, args.size);
+    row_stats stats = stats_of(row, args.dtype, args.size);
     if (args.kind == MOE_LOGSUMEXP) {
-      write_real(args.out, args.dtype, r, mass.peak + logf(mass.sum));
+      write_real(args.out, args.dtype, r, stats.max + logf(stats.sum));
       continue;
     }
-    float sum = mass.sum > 0 && mass.sum < INFINITY ? mass.sum : NAN;
+    float sum = stats.sum > 0 && stats.sum < INFINITY ? stats.sum : NAN;
     float divisor = args.kind == MOE_SOFTMAX ? 1 / sum : logf(sum);
     for (int64_t j = 0; j < args.size; j += LANES) {
-      vec shifted = vec_read(row, args.dtype, j, args.size - j) - mass.peak;
+      vec shifted = vec_read(row, args.dtype, j, args.size - j) - stats.max;
       vec out = args.kind == MOE_SOFTMAX ? vec_exp(shifted) * divisor : shifted - divisor;
       vec_write(args.out, args.dtype, r * args.size + j, args.size - j, out);
     }
@@ -49,16 +49,16 @@ static void softmax_short_rows(void *context, int64_t first, int64_t last, int t
   for (int64_t r = first; r < last; r += LANES) {
     lane_rows rows = lanes_from(r, last, args.size);
     cpu_load_lanes(values, args.in, args.dtype, &rows, args.size);
-    vec peak = vec_of(-INFINITY), sum = vec_of(0);
-    for (int64_t j = 0; j < args.size; j++) peak = vec_max(values[j], peak);
-    peak = vec_select(vec_abs(peak) == INFINITY, vec_of(0), peak);
+    vec max = vec_of(-INFINITY), sum = vec_of(0);
+    for (int64_t j = 0; j < args.size; j++) max = vec_max(values[j], max);
+    max = vec_select(vec_abs(max) == INFINITY, vec_of(0), max);
     for (int64_t j = 0; j < args.size; j++) {
-      vec shifted = values[j] - peak, share = vec_exp(shifted);
+      vec shifted = values[j] - max, share = vec_exp(shifted);
       values[j] = args.kind == MOE_SOFTMAX ? share : shifted;
       sum += share;
     }
     if (args.kind == MOE_LOGSUMEXP) {
-      vec_write(args.out, args.dtype, r, last - r, peak + vec_log(sum));
+      vec_write(args.out, args.dtype, r, last - r, max + vec_log(sum));
       continue;
     }
     sum = vec_select((sum > 0) & (sum < INFINITY), sum, vec_of(NAN));
@@ -107,13 +107,13 @@ static bool counts(const moe_cross_entropy_args *args, int64_t label) {
   return label != args->ignored && is_class(args, label);
 }
 
-// The logits' mean under the target distribution, less `peak`.
-static float expected_logit(const moe_cross_entropy_args *args, const void *row, int64_t label, float peak) {
-  float chosen = read_real(row, args->dtype, label) - peak;
+// The logits' mean under the target distribution, less `max`.
+static float expected_logit(const moe_cross_entropy_args *args, const void *row, int64_t label, float max) {
+  float chosen = read_real(row, args->dtype, label) - max;
   if (args->smoothing == 0) return chosen;
   vec sums = vec_of(0);
   for (int64_t j = 0; j < args->classes; j += LANES)
-    sums += vec_pad(vec_read(row, args->dtype, j, args->classes - j) - peak, args->classes - j, 0);
+    sums += vec_pad(vec_read(row, args->dtype, j, args->classes - j) - max, args->classes - j, 0);
   float mean = vec_sum(sums) / (float)args->classes;
   return args->smoothing == 1 ? mean : (1 - args->smoothing) * chosen + args->smoothing * mean;
 }
@@ -122,11 +122,11 @@ static void cross_entropy_rows(void *context, int64_t first, int64_t last, int t
   const moe_cross_entropy_args *args = context;
   for (int64_t r = first; r < last; r++) {
     const void *row = element_at(args->logits, args->dtype, r * args->classes);
-    row_mass mass = mass_of(row, args->dtype, args->classes);
-    float log_sum = logf(mass.sum);
+    row_stats stats = stats_of(row, args->dtype, args->classes);
+    float log_sum = logf(stats.sum);
     int64_t label = args->labels[r];
-    args->logsumexp[r] = mass.peak + log_sum;
-    args->losses[r] = counts(args, label) ? log_sum - expected_logit(args, row, label, mass.peak) : 0;
+    args->logsumexp[r] = (moe_logsumexp_parts){stats.max, log_sum};
+    args->losses[r] = counts(args, label) ? log_sum - expected_logit(args, row, label, stats.max) : 0;
   }
 }
 
@@ -148,8 +148,8 @@ static void cross_entropy_backward_rows(void *context, int64_t first, int64_t la
       vec grad = vec_of(0);
       if (counts(&loss, label)) {
         vec target = vec_select(lane_numbers() == (int32_t)clamp64(label - j, -1, LANES), top, floor);
-        grad =
-            (vec_exp(vec_read(loss.logits, loss.dtype, at, left) - loss.logsumexp[r]) - target) * args->grad_losses[r];
+        vec shifted = vec_read(loss.logits, loss.dtype, at, left) - loss.logsumexp[r].max;
+        grad = (vec_exp(shifted - loss.logsumexp[r].log_sum) - target) * args->grad_losses[r];
       }
       vec_write(args->grad_logits, loss.dtype, at, left, grad);
     }

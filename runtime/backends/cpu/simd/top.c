@@ -2,7 +2,7 @@
 #include "kernels.h"
 #include "lanes.h"
 
-enum { MOST_KEPT = 16, LONGEST_ROW = 512 };
+enum { MAX_KEPT = 16, LONGEST_ROW = 512 };
 
 // Keys rise in the order wanted and stay below INT32_MAX. NaN is above every number, and -0 equals 0.
 CPU_INLINE ivec keys_of(vec values, bool descending) {
@@ -33,7 +33,7 @@ CPU_INLINE void insert(entries *best, int64_t keep, entries newcomer) {
 static void pick_rows(void *context, int64_t first, int64_t last, int thread) {
   const moe_sort_args args = *(const moe_sort_args *)context;
   vec values[LONGEST_ROW];
-  entries best[MOST_KEPT];
+  entries best[MAX_KEPT];
   for (int64_t row = first; row < last; row += LANES) {
     lane_rows rows = lanes_from(row, last, args.size);
     cpu_load_lanes(values, args.in, args.dtype, &rows, args.size);
@@ -49,7 +49,7 @@ static void pick_rows(void *context, int64_t first, int64_t last, int thread) {
 }
 
 moe_result cpu_sort(moe_stream *stream, const moe_sort_args *args) {
-  if (!moe_dtype_is_float(args->dtype) || args->keep > MOST_KEPT || args->size > LONGEST_ROW)
+  if (!moe_dtype_is_float(args->dtype) || args->keep > MAX_KEPT || args->size > LONGEST_ROW)
     return cpu_sort_general(stream, args);
   cpu_parallel(args->rows, round_up(cpu_grain((args->size + 8) * (args->keep + 2)), LANES), pick_rows, (void *)args);
   return NULL;

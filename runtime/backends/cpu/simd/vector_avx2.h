@@ -4,7 +4,7 @@
 
 #define cpu_install cpu_install_avx2
 
-enum { LANES = 8, REGISTERS = 16 };
+enum { LANES = 8, REGISTERS = 16, MAY_HAVE_BYTE_DOT = 0, SIGNED_CODES = 0 };
 #include "vector_types.h"
 
 CPU_INLINE __m256i first_lanes(int count) { return (__m256i)((ivec){0, 1, 2, 3, 4, 5, 6, 7} < count); }
@@ -31,6 +31,19 @@ CPU_INLINE void uvec_store_some_halves(uint16_t *to, uvec v, int count) {
   _mm_maskstore_epi32((int *)to, _mm256_castsi256_si128(first_lanes(count / 2)), _mm_packus_epi32(low, high));
   to[count - 1] = (uint16_t)_mm256_cvtsi256_si32(_mm256_permutevar8x32_epi32((__m256i)v, _mm256_set1_epi32(count - 1)));
 }
+
+CPU_INLINE ivec ivec_load_bytes(const uint8_t *from) {
+  return (ivec)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)from));
+}
+CPU_INLINE ivec ivec_load_signed_bytes(const uint8_t *from) {
+  return (ivec)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)from));
+}
+
+CPU_INLINE ivec ivec_dot_bytes(ivec sums, uvec codes, ivec bytes, bool native) {
+  return sums + (ivec)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)codes, (__m256i)bytes), _mm256_set1_epi16(1));
+}
+
+CPU_INLINE vec vec_permute(vec table, ivec indices) { return _mm256_permutevar8x32_ps(table, (__m256i)indices); }
 
 CPU_INLINE vec vec_max(vec a, vec b) { return _mm256_max_ps(a, b); }
 CPU_INLINE vec vec_min(vec a, vec b) { return _mm256_min_ps(a, b); }

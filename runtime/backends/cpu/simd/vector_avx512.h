@@ -4,7 +4,7 @@
 
 #define cpu_install cpu_install_avx512
 
-enum { LANES = 16, REGISTERS = 32 };
+enum { LANES = 16, REGISTERS = 32, MAY_HAVE_BYTE_DOT = 1, SIGNED_CODES = 0 };
 #include "vector_types.h"
 
 CPU_INLINE __mmask16 first_lanes(int count) { return (__mmask16)((1u << count) - 1); }
@@ -25,6 +25,45 @@ CPU_INLINE uvec uvec_load_some_halves(const uint16_t *from, int count) {
 
 CPU_INLINE void uvec_store_some_halves(uint16_t *to, uvec v, int count) {
   _mm512_mask_cvtepi32_storeu_epi16(to, first_lanes(count), (__m512i)v);
+}
+
+CPU_INLINE ivec ivec_load_bytes(const uint8_t *from) {
+  return (ivec)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)from));
+}
+CPU_INLINE ivec ivec_load_signed_bytes(const uint8_t *from) {
+  return (ivec)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)from));
+}
+
+#define HAS_16_LANES
+CPU_INLINE vec vec_permute(vec table, ivec indices) { return _mm512_permutexvar_ps((__m512i)indices, table); }
+// VNNI and BF16 are written as assembly, so that the compiler uses them nowhere else, and the same code runs on
+// processors without them. `volatile` keeps them behind the tests that guard them.
+
+CPU_INLINE ivec ivec_dot_bytes(ivec sums, uvec codes, ivec bytes, bool native) {
+  if (!native)
+    return sums + (ivec)_mm512_madd_epi16(_mm512_maddubs_epi16((__m512i)codes, (__m512i)bytes), _mm512_set1_epi16(1));
+  __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "vm"(bytes));
+  return sums;
+}
+
+// The primitives of pairs.h.
+#define HAS_DOT_PAIRS
+#define HAS_ROUND_PAIRS
+
+CPU_INLINE vec vec_dot_pairs(vec sums, uvec a, uvec b) {
+  __asm__ volatile("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+
+CPU_INLINE uvec round_along(vec first, vec second) {
+  uvec pairs;
+  __asm__ volatile("vcvtne2ps2bf16 %1, %2, %0" : "=v"(pairs) : "vm"(first), "v"(second));
+  return pairs;
+}
+
+CPU_INLINE uvec round_across(vec low, vec high) {
+  const uvec lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return (uvec)_mm512_permutexvar_epi16((__m512i)(lanes | (lanes + LANES) << 16), (__m512i)round_along(low, high));
 }
 
 CPU_INLINE vec vec_max(vec a, vec b) { return _mm512_max_ps(a, b); }

@@ -1,12 +1,15 @@
 // The primitives of vector.h without intrinsics. They compile to NEON on Arm and to SSE2 on x86.
+//
+// Arm's dot products are written as assembly, so that the compiler uses them nowhere else, and the same code runs on
+// processors without them. `volatile` keeps them behind the tests that guard them.
 #pragma once
 
 #define cpu_install cpu_install_portable
 
 #ifdef __aarch64__
-enum { LANES = 4, REGISTERS = 32 };
+enum { LANES = 4, REGISTERS = 32, MAY_HAVE_BYTE_DOT = 1, SIGNED_CODES = 1 };
 #else
-enum { LANES = 4, REGISTERS = 16 };
+enum { LANES = 4, REGISTERS = 16, MAY_HAVE_BYTE_DOT = 0, SIGNED_CODES = 1 };
 #endif
 #include "vector_types.h"
 
@@ -41,6 +44,34 @@ CPU_INLINE void uvec_store_some_halves(uint16_t *to, uvec v, int count) {
   to[0] = (uint16_t)v[0];
   if (count > 1) to[1] = (uint16_t)v[1];
   if (count > 2) to[2] = (uint16_t)v[2];
+}
+
+CPU_INLINE ivec ivec_load_bytes(const uint8_t *from) { return (ivec){from[0], from[1], from[2], from[3]}; }
+CPU_INLINE ivec ivec_load_signed_bytes(const uint8_t *from) { return (ivec_load_bytes(from) ^ 128) - 128; }
+
+CPU_INLINE ivec ivec_dot_bytes(ivec sums, uvec codes, ivec bytes, bool native) {
+#ifdef __aarch64__
+  if (native) {
+    __asm__ volatile(".arch armv8.6-a\n sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(codes), "w"(bytes));
+    return sums;
+  }
+#endif
+  UNROLL for (int bit = 0; bit < 32; bit += 8) sums +=
+      ((ivec)(codes << bit) >> 24) * ((ivec)((uvec)bytes << bit) >> 24);
+  return sums;
+}
+
+#ifdef __aarch64__
+#define HAS_DOT_PAIRS
+
+CPU_INLINE vec vec_dot_pairs(vec sums, uvec a, uvec b) {
+  __asm__ volatile(".arch armv8.6-a\n bfdot %0.4s, %1.8h, %2.8h" : "+w"(sums) : "w"(a), "w"(b));
+  return sums;
+}
+#endif
+
+CPU_INLINE vec vec_permute(vec table, ivec indices) {
+  return (vec){table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
 }
 
 CPU_INLINE vec vec_max(vec a, vec b) { return vec_select(a > b, a, b); }

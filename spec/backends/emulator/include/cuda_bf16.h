@@ -13,3 +13,9 @@ struct __nv_bfloat16 {
   }
   explicit operator float() const { return __uint_as_float(uint32_t{bits} << 16); }
 };
+
+struct alignas(4) __nv_bfloat162 {
+  __nv_bfloat16 x, y;
+};
+
+inline __nv_bfloat162 __floats2bfloat162_rn(float x, float y) { return {__nv_bfloat16(x), __nv_bfloat16(y)}; }

@@ -7,10 +7,13 @@ extern "C" {
 // Calls so far that would make the host wait for a real device.
 long cuda_emu_host_syncs(void);
 
-// Kernels, cuBLAS products and graphs queued or captured so far.
+// Kernels, cuBLAS matmuls and graphs queued or captured so far.
 long cuda_emu_launches(void);
 
-// Those of them that are cuBLAS products.
+// The blocks of those kernels.
+long cuda_emu_blocks(void);
+
+// The launches that are cuBLAS matmuls.
 long cuda_emu_blas_calls(void);
 
 // Calls so far that allocate device or pinned memory.
@@ -22,6 +25,9 @@ long cuda_emu_resources(void);
 // The call that is this many from now, among those that make a resource or an event, finds no memory. Returns how many
 // the last such setting still had to go.
 long cuda_emu_run_out_at(long call);
+
+// Another process takes all of the devices' memory but this many bytes.
+void cuda_emu_leave_free(long bytes);
 
 // The next kernel to run meets an illegal address, after which the devices refuse all work.
 void cuda_emu_crash(void);
@@ -38,7 +44,7 @@ typedef struct {
   long reads[17], writes[17];  // Of device memory by one thread, by their width in bytes.
   long shared_accesses;        // By a warp, or by as much of one as the banks serve at once.
   long bank_conflicts;         // The further turns that those took.
-  long tensor_core_products;
+  long tensor_core_matmuls;
 } cuda_emu_traffic;
 
 void cuda_emu_watch_traffic(void);
@@ -51,8 +57,8 @@ void cuda_emu_set_blas_time(long ms);
 // It starts as CUDA_EMU_ORDER says, or forward.
 void cuda_emu_set_order(const char *order);
 
-// Plants a bug in a real kernel: the barrier or cp.async wait on this line of the file with this name does nothing,
-// until the next call. No statement is on line 0.
+// Injects a bug in a real kernel: the barrier or cp.async wait on this line of the file whose path ends so does
+// nothing, until the next call. No statement is on line 0.
 void cuda_emu_omit(const char *file, int line);
 }
 #pragma GCC visibility pop

@@ -2,6 +2,7 @@
 #pragma once
 #include <math.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include <type_traits>
@@ -35,6 +36,12 @@ constexpr uint16_t kUnwritten = 0x7ffd;
 
 float require_written(float value);  // For the functions that would hide a NaN.
 
+// CUDA_EMU_AS_GPU=1 gives up the checks that a GPU lacks, for the ways in which a GPU differs from a CPU.
+inline const bool acts_as_gpu = getenv("CUDA_EMU_AS_GPU") && strcmp(getenv("CUDA_EMU_AS_GPU"), "1") == 0;
+
+// A function's result, which with that variable may be off by one unit in the last place.
+float approximate(float exact);
+
 struct SourceLine {
   const char *file;
   int line;
@@ -65,6 +72,9 @@ T shuffle(unsigned mask, T value, unsigned source_lane) {
 void __syncthreads(emu::SourceLine where = {});
 void __syncwarp(unsigned mask = ~0u, emu::SourceLine where = {});
 unsigned __match_any_sync(unsigned mask, int value);
+unsigned __ballot_sync(unsigned mask, bool holds);
+inline bool __all_sync(unsigned mask, bool holds) { return __ballot_sync(mask, holds) == mask; }
+inline bool __any_sync(unsigned mask, bool holds) { return __ballot_sync(mask, holds) != 0; }
 
 template <class T>
 T __shfl_sync(unsigned mask, T value, int lane) {
@@ -95,6 +105,22 @@ inline void __threadfence_system() {}
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
-inline float rsqrtf(float value) { return 1 / sqrtf(value); }
+inline float rsqrtf(float value) { return emu::approximate(1 / sqrtf(value)); }
+#define __expf(value) expf(value)  // glibc has the name.
+inline float __fdividef(float a, float b) { return fabsf(b) > 0x1p126f ? a * 0 : emu::approximate(a / b); }
 #define fmaxf(a, b) fmaxf(emu::require_written(a), emu::require_written(b))
 #define fminf(a, b) fminf(emu::require_written(a), emu::require_written(b))
+
+// A GPU rounds its arithmetic and square roots correctly, but not these.
+#define expf(value) emu::approximate(expf(value))
+#define exp2f(value) emu::approximate(exp2f(value))
+#define expm1f(value) emu::approximate(expm1f(value))
+#define logf(value) emu::approximate(logf(value))
+#define log2f(value) emu::approximate(log2f(value))
+#define log1pf(value) emu::approximate(log1pf(value))
+#define sinf(value) emu::approximate(sinf(value))
+#define cosf(value) emu::approximate(cosf(value))
+#define tanhf(value) emu::approximate(tanhf(value))
+#define erff(value) emu::approximate(erff(value))
+#define erfcf(value) emu::approximate(erfcf(value))
+#define powf(base, power) emu::approximate(powf(base, power))

@@ -7,6 +7,7 @@
 
 namespace emu {
 void *shared_memory(size_t bytes);
+void note_grid();
 void require_global(const void *pointer);
 void wait_for_copies(int groups_left, SourceLine where);
 void note_access(const void *pointer, size_t bytes, bool writes, const void *instruction);
@@ -14,6 +15,7 @@ void note_access(const void *pointer, size_t bytes, bool writes, const void *ins
 
 template <class Layout>
 Layout &shared_memory() {
+  emu::note_grid();
   return *static_cast<Layout *>(emu::shared_memory(sizeof(Layout)));
 }
 
@@ -31,6 +33,20 @@ inline void __stwb(uint4 *to, uint4 value) {
   emu::require_global(to);
   store_whole(to, value);
 }
+
+inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+
+inline int warp_min(int value) {
+  auto reduce = [](void *const operands[32]) {
+    auto lanes = reinterpret_cast<int *const *>(operands);
+    int min = *lanes[0];
+    for (int i = 1; i < 32; i++) min = *lanes[i] < min ? *lanes[i] : min;
+    for (int i = 0; i < 32; i++) *lanes[i] = min;
+  };
+  emu::meet_warp(~0u, reduce, &value);
+  return value;
+}
+inline int warp_max(int value) { return ~warp_min(~value); }
 
 void cp_async_16(void *shared, const void *global, int bytes);
 void cp_async_commit();

@@ -1,0 +1,26 @@
+return {
+  extends = "deepseek_v3",
+  class = "DeepseekV2ForCausalLM",
+  settings = {
+    mlp_bias = false,
+    max_position_embeddings = 2048,
+    first_k_dense_replace = 0,
+    num_experts = 64,
+    num_experts_per_tok = false,
+    moe_intermediate_size = 1407,
+    n_shared_experts = 2,
+    topk_method = "greedy",
+    n_group = 1,
+    topk_group = 1,
+    routed_scaling_factor = 1,
+  },
+  options = { topk_method = { { "greedy", "group_limited_greedy" } } },
+  fixed = {
+    rope_interleave = true,
+    scoring_func = "softmax",
+    use_expert_bias = false,
+    group_score = "max",
+    norm_topk_prob = false,
+  },
+  absent = { num_key_value_heads = false },
+}

@@ -1,0 +1,20 @@
+return {
+  extends = "deepseek_v3",
+  class = "Glm4MoeLiteForCausalLM",
+  settings = {
+    q_lora_rank = 768,
+    qk_nope_head_dim = 192,
+    v_head_dim = 256,
+    max_position_embeddings = 202752,
+    rms_norm_eps = 1e-5,
+    mlp_layer_types = false,
+    num_experts = 64,
+    num_experts_per_tok = 4,
+    moe_intermediate_size = 1536,
+    n_group = 1,
+    topk_group = 1,
+    routed_scaling_factor = 1.8,
+  },
+  fixed = { first_k_dense_replace = 1 },
+  absent = { num_key_value_heads = 20 },
+}

@@ -1,0 +1,33 @@
+return {
+  class = "HYV3ForCausalLM",
+  settings = {
+    attention_bias = false,
+    mlp_bias = false,
+    head_dim = 128,
+    max_position_embeddings = 131072,
+    rope_theta = 11158840,
+    rms_norm_eps = 1e-5,
+    mlp_layer_types = false,
+    num_experts = 192,
+    num_experts_per_tok = 8,
+    moe_intermediate_size = 1536,
+    n_shared_experts = 1,
+    routed_scaling_factor = 2.826,
+  },
+  options = { n_shared_experts = { "count" } },
+  fixed = {
+    qk_norm = "head",
+    first_k_dense_replace = 1,
+    scoring_func = "sigmoid",
+    use_expert_bias = true,
+    norm_topk_prob = true,
+  },
+  aliases = { n_shared_experts = { "num_shared_experts" }, routed_scaling_factor = { "router_scaling_factor" } },
+  absent = { num_key_value_heads = 8 },
+  keys = "enable_moe_fp32_combine",
+  names = {
+    ["mlp.gate"] = { "mlp.router.gate", "mlp.gate" },
+    ["mlp.policy.expert_bias"] = { "mlp.expert_bias", "mlp.e_score_correction_bias" },
+    ["mlp.shared_experts"] = { "mlp.shared_mlp", "mlp.shared_experts" },
+  },
+}

@@ -1,0 +1,1 @@
+return { class = "LlamaForCausalLM", settings = { attention_bias = false, mlp_bias = false } }

@@ -1,0 +1,22 @@
+return {
+  extends = "glm4_moe",
+  class = "MiniCPM5MoeForCausalLM",
+  settings = {
+    attention_bias = false,
+    head_dim = 128,
+    max_position_embeddings = 524288,
+    rope_theta = 5e6,
+    rms_norm_eps = 1e-6,
+    mlp_layer_types = false,
+    num_experts = 160,
+    num_experts_per_tok = 16,
+    moe_intermediate_size = 512,
+    routed_scaling_factor = 3.66,
+  },
+  without = "qkv_bias use_qk_norm partial_rotary_factor",
+  attention = { gated = true },
+  aliases = { qkv_bias = {} },
+  absent = { num_key_value_heads = 2, pad_token_id = 1 },
+  implied = { use_gated_attention = true },
+  names = { ["self_attn.q_proj"] = { "self_attn.q_proj", "self_attn.q_gate_proj" } },
+}
