@@ -29,8 +29,7 @@ bool moe_merge_grad_rows(moe_tensor *leaf) {
                               : moe_group_ids(ids, leaf->shape.size[0], MOE_FAULT_NONE, ids->device->backend->is_host);
   moe_tensor *rows = moe_view(leaf->grad, MOE_SHAPE(moe_count(ids), moe_count(leaf) / leaf->shape.size[0]));
   rows = moe_sum_by_id(lookup, rows);
-  ids = rows ? moe_ids_from(lookup, member ? member->first : 0) : NULL;
-  if (moe_failed()) return false;
+  if (!rows || !(ids = moe_ids_from(lookup, member ? member->first : 0))) return false;
   moe_grad_state_of(ids)->has_distinct_ids = true;
   moe_hold_grad(leaf, moe_view(rows, moe_shape_with(leaf->shape, 0, rows->shape.size[0])), ids);
   if (member) moe_note_gradient(member, lookup, ids, -1);
@@ -92,8 +91,10 @@ moe_update_target moe_begin_update(moe_optimized state) {
   const moe_lookup *lookup = member->grad_lookup;
   moe_update_target target = {
       .leaf = leaf,
-      .tensors = {cached_rows(leaf, member), cached_rows(state.master, member), cached_rows(state.first, member),
-                  cached_rows(state.second, member)},
+      .tensors = {.parameter = cached_rows(leaf, member),
+                  .master = cached_rows(state.master, member),
+                  .first = cached_rows(state.first, member),
+                  .second = cached_rows(state.second, member)},
       .rows = lookup->rows,
   };
   if (member->grad_padding >= 0)

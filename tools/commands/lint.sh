@@ -32,11 +32,11 @@ need_conda_packages() {
   prepend PATH "$prefix/libexec/lua-language-server/bin" # Its wrapper in bin/ fails in a path with spaces.
 }
 
-# For clang-tidy, which rejects GCC's scheduling flags. Building build.ninja finds new source files.
+# For clang-tidy, which rejects GCC's flags for scheduling and for linking. Building build.ninja finds new source files.
 list_compile_commands() {
   need "${RUNTIME_PACKAGES[@]}" g++ libopenmpi-dev
   build "$builds/lint/tree" build.ninja MOE_SPECS:BOOL=ON MOE_MPI:BOOL=ON
-  sed -E 's/ -fsched[a-z0-9-]*//g' "$builds/lint/tree/compile_commands.json" >"$builds/lint/compile_commands.json"
+  sed -E 's/ -f(sched|no-fat-lto)[a-z0-9-]*//g' "$builds/lint/tree/compile_commands.json" >"$builds/lint/compile_commands.json"
 }
 
 prepare() {

@@ -63,7 +63,7 @@ local function swap(group, outgoing, lengths, kind)
     end
   end
   local arrived = group:all_to_all(joined(sent, kind.dtype, kind.device), sizes)
-  local pieces, by_place = #cuts > 0 and arrived:split(cuts), {}
+  local pieces, by_place = #cuts > 0 and arrived:split(cuts) or {}, {}
   for place = 1, #lengths[1] do
     local parts = {}
     for r = 1, group.size do

@@ -253,4 +253,4 @@ function Collection:summary()
   return ("%d tables%s"):format(#self._configs, cache)
 end
 
-return Collection
+return Collection --[[@as fun(options: table): moe.nn.EmbeddingBagCollection]]
