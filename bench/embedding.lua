@@ -19,7 +19,7 @@ function embedding.new(sizes, path)
 end
 
 ---Ids whose logarithms are uniform, drawn in double precision so that the rare ones can be any.
----@param sizes bench.Table
+---@param sizes { rows: integer, bags: integer, bag_size: integer }
 ---@return moe.Tensor
 function embedding.batch(sizes)
   local ids = {}

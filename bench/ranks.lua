@@ -124,16 +124,12 @@ print(
     two.tensor
   )
 )
-local function median(list)
-  table.sort(list)
-  return (list[math.floor((#list + 1) / 2)] + list[math.ceil((#list + 1) / 2)]) / 2
-end
 local function report_overlap(transport, ms)
-  local alone, with_shared = median(ms.overlap), median(ms.with_shared)
+  local alone, with_shared = timing.median(ms.overlap), timing.median(ms.with_shared)
   local text = "over %s, overlap takes %.3f of a step's time, and with shared experts %.3f; the limit is %g"
   timing.verdict(math.max(alone, with_shared) <= OVERLAP_LIMIT, text, transport, alone, with_shared, OVERLAP_LIMIT)
   print(
-    ("over %s, a step takes %.0f ms, and %.2f of that in 4 chunks"):format(transport, ms.plain, median(ms.in_chunks))
+    ("over %s, a step takes %.0f ms, and %.2f of that in 4 chunks"):format(transport, ms.plain, timing.median(ms.in_chunks))
   )
 end
 report_overlap("shared memory", two)

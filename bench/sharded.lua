@@ -48,11 +48,6 @@ local function memory_at_rest()
   return moe.memory().used
 end
 
-local function median(list)
-  table.sort(list)
-  return list[math.ceil(#list / 2)]
-end
-
 -- The two take turns, so that the machine's noise falls on both alike.
 local function take_turn(rule, rounds)
   local world, steps, result = moe.parallel.init().world, {}, { ms = {}, bytes = {} }
@@ -72,7 +67,7 @@ local function take_turn(rule, rounds)
       times[i][round] = 1e3 * (moe.clock() - started)
     end
   end
-  result.ms = rounds > 0 and { median(times[1]), median(times[2]) } or nil
+  result.ms = rounds > 0 and { timing.median(times[1]), timing.median(times[2]) } or nil
   moe.parallel.print(json.encode(result))
 end
 

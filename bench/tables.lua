@@ -40,8 +40,7 @@ local function measure(rows, path)
     if i > warm_steps then times[#times + 1] = 1e3 * (moe.clock() - start) end
     max_bytes = math.max(max_bytes, private_bytes())
   end
-  table.sort(times)
-  local stats, ms = bag:stats(), times[(TIMED_STEPS + 1) / 2]
+  local stats, ms = bag:stats(), timing.median(times)
   local distinct, misses = (stats.hits + stats.misses) / TIMED_STEPS, stats.misses / TIMED_STEPS
   local row = "%8d rows in %s: %6.2f ms a step, with %.0f distinct ids and %.0f misses"
   print(row:format(rows, path and "a file" or "memory", ms, distinct, misses))

@@ -43,6 +43,14 @@ function timing.last_line_of(words)
   return line
 end
 
+---It sorts the list.
+---@param list number[]
+---@return number
+function timing.median(list)
+  table.sort(list)
+  return (list[math.floor((#list + 1) / 2)] + list[math.ceil((#list + 1) / 2)]) / 2
+end
+
 ---Each function's best time in ms. They take turns, so that the machine's noise falls on all alike.
 ---@param steps function[]
 ---@param seconds number
