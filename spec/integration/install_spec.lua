@@ -85,7 +85,9 @@ describe("luamoe", function()
   )
 
   it("installs with CMake, with all that this machine can build, for Lua and for C", function()
-    on("cmake", checkout, COMMANDS.cmake)
+    -- No kernel runs here, so nvcc need not optimize them, if it has a flag for that.
+    local flags = support.shell("nvcc --help"):find("--Ofast-compile", 1, true) and "--Ofast-compile=max" or ""
+    on("cmake", checkout, ("export CUDAFLAGS=%s\n%s"):format(flags, COMMANDS.cmake))
     local output = works("cmake")
     assert.is_nil(output:find("not built"), output)
     assert.matches("step 200  loss 0.0", as_user("cmake", COMMANDS.c), 1, true)

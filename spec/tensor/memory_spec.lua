@@ -19,8 +19,8 @@ describe("memory", function()
   end)
 
   each("stays bounded in a loop that drops 64 MB tensors", function(device)
-    -- The emulator and the sanitizers write to every block that the pool hands out.
-    local rounds = (support.sanitized or (device == "cuda" and support.emulator)) and 20 or 1000
+    -- Under test, every block that the pool hands out is filled. A leak would show by the fifth round.
+    local rounds = support.thorough and not support.is_emulated(device) and 1000 or 20
     local peak = growth(function()
       for _ = 1, rounds do
         moe.empty({ 16 * MB })[1] = 1

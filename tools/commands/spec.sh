@@ -54,7 +54,7 @@ command_spec() {
     if [[ $1 == --sanitize ]]; then export MOE_SANITIZED=1; else parallel=1; fi
     shift
   done
-  use_runtime g++ lua-busted bzip2 xz-utils zstd
+  use_runtime g++ lua-busted bzip2 xz-utils zstd iproute2
   use_devices_under_test
   cd "$root" || exit
   # Arguments may choose too few tests to share out, or ask for a listing.

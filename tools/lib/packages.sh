@@ -29,6 +29,7 @@ is_installed() {
     libdlpack-dev) has_header dlpack/dlpack.h ;;
     libclang-rt-dev) [[ -f $(clang -print-file-name="libclang_rt.fuzzer-$HOSTTYPE.a" 2>/dev/null) ]] ;;
     xz-utils) has_program xz ;;
+    iproute2) has_program ip ;;
     gcc-aarch64-linux-gnu) has_program aarch64-linux-gnu-gcc ;;
     libc6-dev-arm64-cross) [[ -f /usr/aarch64-linux-gnu/include/stdio.h ]] ;;
     qemu-user) has_program qemu-aarch64 ;;
