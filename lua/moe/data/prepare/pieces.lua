@@ -12,6 +12,18 @@ local CONTEXT_BYTES, SEARCH_BYTES, MAX_TRIES = 2 ^ 11, 2 ^ 13, 16
 -- The first place from `at` on where a character starts.
 local function character_from(text, at) return text:find("[^\128-\191]", at) or #text + 1 end
 
+---Visits the text from byte `first` on, in slices of whole characters that are about as long as a piece.
+---@param text string
+---@param first integer
+---@param visit fun(slice: string)
+function pieces.each_slice(text, first, visit)
+  while first <= #text do
+    local stop = character_from(text, first + pieces.BYTES)
+    visit(text:sub(first, stop - 1))
+    first = stop
+  end
+end
+
 local function context_before(text, cut)
   return text:sub(character_from(text, math.max(1, cut - CONTEXT_BYTES)), cut - 1)
 end
@@ -42,13 +54,17 @@ end
 ---@return fun(text: string, is_last: boolean?)
 function pieces.cutter(encode, emit)
   local rest, context = "", ""
-  return function(text, is_last)
+  local function add(text)
     rest = rest .. text
     while #rest > pieces.BYTES + SEARCH_BYTES + 2 * CONTEXT_BYTES do
       local cut = find_cut(encode, rest, pieces.BYTES)
       emit(rest:sub(1, cut - 1), context, false)
       rest, context = rest:sub(cut), context_before(rest, cut)
     end
+  end
+  return function(text, is_last)
+    -- Each cut copies the rest, so a long text is added in slices.
+    pieces.each_slice(text, 1, add)
     if is_last then emit(rest, context, true) end
   end
 end

@@ -1,6 +1,7 @@
 -- The text in a record of JSON Lines.
 local check = require "moe.util.check"
 local json = require "moe.formats.json"
+local pieces = require "moe.data.prepare.pieces"
 
 local records = {
   ---A longer line is never held whole. Only its text may be longer than this.
@@ -77,12 +78,8 @@ function records.reader(key, place, add_text)
     local text = "%s: the line has over %d MiB besides a string %s; %s"
     check.fail(text, place, records.MAX_BYTES / 2 ^ 20, check.describe(key), ADVICE)
   end
-  return function(bit, is_last)
-    rest = rest .. bit
-    if not others then
-      local at = find_text(rest, key) or fail_limit() --[[@as integer]]
-      others, rest = rest:sub(1, at - 1), rest:sub(at)
-    end
+  local function add(slice)
+    rest = rest .. slice
     if not is_closed then
       local quote = find_quote(rest)
       local stop = quote or find_incomplete(rest)
@@ -92,6 +89,12 @@ function records.reader(key, place, add_text)
       rest, is_closed = rest:sub(stop), quote ~= nil
     end
     if #others + #rest > records.MAX_BYTES then fail_limit() end
+  end
+  return function(bit, is_last)
+    local at = others and 1 or find_text(bit, key) or fail_limit() --[[@as integer]]
+    others = others or bit:sub(1, at - 1)
+    -- Decoding makes several copies, and the first bit is long.
+    pieces.each_slice(bit, at, add)
     if not is_last then return end
     local text, problem = records.text_of(others .. rest, key)
     if text ~= "" then
