@@ -129,7 +129,11 @@ local function report_overlap(transport, ms)
   local text = "over %s, overlap takes %.3f of a step's time, and with shared experts %.3f; the limit is %g"
   timing.verdict(math.max(alone, with_shared) <= OVERLAP_LIMIT, text, transport, alone, with_shared, OVERLAP_LIMIT)
   print(
-    ("over %s, a step takes %.0f ms, and %.2f of that in 4 chunks"):format(transport, ms.plain, timing.median(ms.in_chunks))
+    ("over %s, a step takes %.0f ms, and %.2f of that in 4 chunks"):format(
+      transport,
+      ms.plain,
+      timing.median(ms.in_chunks)
+    )
   )
 end
 report_overlap("shared memory", two)

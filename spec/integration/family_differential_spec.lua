@@ -4,9 +4,8 @@
 local checkpoints = require "spec.support.checkpoints"
 local kinds = require "spec.reference.kinds"
 local moe = require "moe"
+local python = require "spec.support.python"
 local support = require "spec.support"
-
-local quote = support.quote
 
 local ROUNDS = tonumber(os.getenv("MOE_DIFFERENTIAL_ROUNDS") or 2)
 local SEED = tonumber(os.getenv("MOE_DIFFERENTIAL_SEED") or 1)
@@ -54,15 +53,8 @@ local function save_changed(folder)
 end
 
 it("each family computes what transformers does, before and after saving", function()
-  local output, status = support.shell("tools/find-pytorch cpu")
-  assert(status == 0, output)
   local root = os.getenv("MOE_DIFFERENTIAL_KEEP") or support.scratch_folder(finally)
-  local peer = ("HF_HUB_OFFLINE=1 %s -B spec/integration/family_peer.py %%s %s"):format(
-    quote(output:match("([^\n]*)\n$")),
-    quote(root)
-  )
-  output, status = support.shell(("%s %d %d"):format(peer:format("make"), SEED, ROUNDS))
-  assert(status == 0, output)
+  python.run("family_peer.py", "make", root, SEED, ROUNDS)
   local faults, paths, names = {}, kinds.list(root)
   for _, name in ipairs(names) do
     local ok, fault = pcall(compare, paths[name])
@@ -71,8 +63,8 @@ it("each family computes what transformers does, before and after saving", funct
     end
     faults[#faults + 1] = not ok and ("%s: %s"):format(name, fault) or nil
   end
-  output, status = support.shell(peer:format("check"))
-  faults[#faults + 1] = status ~= 0 and output or nil
+  local agrees, output = pcall(python.run, "family_peer.py", "check", root)
+  faults[#faults + 1] = not agrees and tostring(output) or nil
   print(("\n%d checkpoints from seed %d"):format(#names, SEED))
   assert(#faults == 0 and #names > 0, table.concat(faults, "\n"))
 end)

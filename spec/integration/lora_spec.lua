@@ -3,19 +3,13 @@ local checkpoints = require "spec.support.checkpoints"
 local files = require "moe.formats.files"
 local lora = require "spec.support.lora"
 local moe = require "moe"
+local python = require "spec.support.python"
 local support = require "spec.support"
 
-local quote = support.quote
-
 describe("beside peft", function()
-  local python, root, remove_root
+  local root, remove_root
 
-  local function peer(command)
-    local output, status =
-      support.shell(("%s -B spec/integration/lora_peer.py %s %s"):format(python, command, quote(root)))
-    assert(status == 0, output)
-    return output
-  end
+  local function peer(command) return python.run("lora_peer.py", command, root) end
 
   local function base_of(name)
     local _, model = checkpoints.warnings(moe.hf.load, ("%s/%s/base"):format(root, name))
@@ -23,9 +17,7 @@ describe("beside peft", function()
   end
 
   setup(function()
-    local found, status = support.shell("tools/find-pytorch cpu")
-    assert(status == 0, found)
-    python, root = quote(found:match("([^\n]*)\n$")), support.scratch_folder(function(remove) remove_root = remove end)
+    root = support.scratch_folder(function(remove) remove_root = remove end)
     peer("make")
   end)
 

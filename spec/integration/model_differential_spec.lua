@@ -4,19 +4,14 @@
 local check = require "moe.util.check"
 local json = require "dkjson"
 local moe = require "moe"
+local python = require "spec.support.python"
 local support = require "spec.support"
-
-local quote = support.quote
 
 local COUNT = tonumber(os.getenv("MOE_DIFFERENTIAL_CASES") or 80)
 local SEED = tonumber(os.getenv("MOE_DIFFERENTIAL_SEED") or 1)
 local NEW_TOKENS, DRAWS = 6, 400
 
-local function ask_peer(python, action, root)
-  local command = "HF_HUB_OFFLINE=1 %s -B spec/integration/model_differential_peer.py %s %s %d %d"
-  local output, status = support.shell(command:format(quote(python), action, quote(root), SEED, COUNT))
-  assert(status == 0, output)
-end
+local function ask_peer(action, root) python.run("model_differential_peer.py", action, root, SEED, COUNT) end
 
 local function read_json(path) return json.decode(support.read_file(path)) end
 
@@ -220,11 +215,8 @@ local function run_case(folder, change, warnings, count)
 end
 
 it("random checkpoints mean what they mean to transformers, before and after saving", function()
-  local output, status = support.shell("tools/find-pytorch cpu")
-  assert(status == 0, output)
-  local python, root =
-    output:match("([^\n]*)\n$"), os.getenv("MOE_DIFFERENTIAL_KEEP") or support.scratch_folder(finally)
-  ask_peer(python, "make", root)
+  local root = os.getenv("MOE_DIFFERENTIAL_KEEP") or support.scratch_folder(finally)
+  ask_peer("make", root)
   local faults, counts, warn = {}, {}, check.warn
   local function count(outcome) counts[outcome] = (counts[outcome] or 0) + 1 end
   for number = 1, COUNT do
@@ -235,7 +227,7 @@ it("random checkpoints mean what they mean to transformers, before and after sav
     check.warn = warn
     faults[#faults + 1] = not ok and ("case %d, with %s: %s"):format(number, change.name, fault) or nil
   end
-  ask_peer(python, "check", root)
+  ask_peer("check", root)
   for _, fault in ipairs(read_json(root .. "/faults.json")) do
     faults[#faults + 1] = fault
   end

@@ -6,6 +6,7 @@ local json = require "dkjson"
 local lfs = require "lfs"
 local moe = require "moe"
 local sources = require "moe.hf.sources"
+local python = require "spec.support.python"
 local support = require "spec.support"
 
 local quote = support.quote
@@ -20,26 +21,15 @@ local TUNE = [[
     --upcycle --experts 4 --layers 9 19 29 --train moe --steps 12 --batch-size 2 --lr 3e-4
 ]]
 
-local python
-
-local function find_python()
-  local output, status = support.shell("tools/find-pytorch cpu")
-  assert(status == 0, output)
-  return output:match("([^\n]*)\n$")
-end
-
 -- Runs the jobs in one Python, and returns their results.
 local function ask_peer(folder, jobs)
-  python = python or find_python()
   for i, job in ipairs(jobs) do
     job.out = ("%s/out.%d"):format(folder, i)
     if job.inputs then moe.safetensors.save(job.out .. ".in", job.inputs) end
     job.inputs = job.inputs and job.out .. ".in"
   end
   support.write_file(folder .. "/jobs.json", json.encode(jobs))
-  local command = "HF_HUB_OFFLINE=1 %s spec/integration/transformers_peer.py %s"
-  local output, status = support.shell(command:format(quote(python), quote(folder .. "/jobs.json")))
-  assert(status == 0, output)
+  python.run("transformers_peer.py", folder .. "/jobs.json")
   local results = {}
   for i, job in ipairs(jobs) do
     results[i] = job.model and moe.safetensors.load(job.out) or json.decode(support.read_file(job.out))

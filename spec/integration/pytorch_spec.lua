@@ -1,5 +1,6 @@
 -- Composed operations and Muon beside PyTorch. pytorch_peer.py has the same cases.
 local moe = require "moe"
+local python = require "spec.support.python"
 local support = require "spec.support"
 
 local einsum = moe.einsum
@@ -59,17 +60,7 @@ local MUON = {
 describe("beside PyTorch", function()
   local saved
 
-  setup(function()
-    local python, status = support.shell("tools/find-pytorch cpu")
-    assert(status == 0, python)
-    local path = os.tmpname()
-    local output, peer_status = support.shell(
-      ("%s -B spec/integration/pytorch_peer.py %s"):format(support.quote(python:match("([^\n]*)\n$")), path)
-    )
-    saved = peer_status == 0 and moe.safetensors.load(path)
-    os.remove(path)
-    assert(saved, output)
-  end)
+  setup(function() saved = python.tensors_of("pytorch_peer.py") end)
 
   it("operations give the same results and gradients", function()
     local leaves, faults, compared = { "a", "b", "m", "ties", "source" }, {}, 0

@@ -5,6 +5,7 @@ local core = require "moe.core"
 local moe = require "moe"
 local quantized = require "moe.hf.quantized"
 local sources = require "moe.hf.sources"
+local python = require "spec.support.python"
 local support = require "spec.support"
 local with_weights = require "moe.hf.weights"
 
@@ -23,12 +24,8 @@ end
 
 describe("quantized weights", function()
   it("widen to the values of transformers", function()
-    local python, status = support.shell("tools/find-pytorch cpu")
-    assert(status == 0, python)
-    local root, command = support.scratch_folder(finally), "%s -B spec/integration/quantized_peer.py %s"
-    local output, peer_status =
-      support.shell(command:format(support.quote(python:match("([^\n]*)\n$")), support.quote(root)))
-    assert(peer_status == 0, output)
+    local root = support.scratch_folder(finally)
+    python.run("quantized_peer.py", root)
     for _, case in ipairs { "fine_grained", "mxfp4", "compressed_experts" } do
       local folder = root .. "/" .. case
       local config = checkpoints.read_json(folder .. "/config.json")

@@ -1,5 +1,6 @@
 -- The gated delta rule, the short convolution and rotary positions beside transformers, run by recurrent_peer.py.
 local moe = require "moe"
+local python = require "spec.support.python"
 local support = require "spec.support"
 
 local it_on_each_device = support.on_each_device(it)
@@ -24,17 +25,7 @@ local CASES = {
 describe("beside transformers", function()
   local saved
 
-  setup(function()
-    local python, status = support.shell("tools/find-pytorch cpu")
-    assert(status == 0, python)
-    local path = os.tmpname()
-    local output, peer_status = support.shell(
-      ("%s -B spec/integration/recurrent_peer.py %s"):format(support.quote(python:match("([^\n]*)\n$")), path)
-    )
-    saved = peer_status == 0 and moe.safetensors.load(path)
-    os.remove(path)
-    assert(saved, output)
-  end)
+  setup(function() saved = python.tensors_of("recurrent_peer.py") end)
 
   for name, run in pairs(CASES) do
     it_on_each_device(name .. " gives the same results and gradients", function(device)

@@ -4,9 +4,8 @@
 local check = require "moe.util.check"
 local checkpoints = require "spec.support.checkpoints"
 local moe = require "moe"
+local python = require "spec.support.python"
 local support = require "spec.support"
-
-local quote = support.quote
 
 local COUNT = tonumber(os.getenv("MOE_DIFFERENTIAL_CASES")) or 80
 local SEED = tonumber(os.getenv("MOE_DIFFERENTIAL_SEED")) or 1
@@ -16,12 +15,6 @@ local FAMILIES = { "llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen2_moe",
 -- Any other message is a failure, so that refusing everything cannot pass.
 local REFUSALS = { "will_corrupt_output is not supported", "would share the id" }
 local AMBIGUOUS, FORCED_CLASS = "are the same once normalized", "ignore tokenizer_class and use"
-
-local function run(command, ...)
-  local output, status = support.shell(command:format(...))
-  assert(status == 0, output)
-  return output
-end
 
 local function tiny_model(family)
   local options = { model_type = family, vocab_size = 8, hidden_size = 4, intermediate_size = 4 }
@@ -126,10 +119,9 @@ end
 
 it("random tokenizers load, run and save as in transformers", function()
   local root = os.getenv("MOE_DIFFERENTIAL_KEEP") or support.scratch_folder(finally)
-  local python = quote(run("tools/find-pytorch cpu"):match("([^\n]*)\n$"))
-  run("%s spec/integration/tokenizer_cases.py %s %d %d", python, quote(root), COUNT, SEED)
+  python.run("tokenizer_cases.py", root, COUNT, SEED)
   local outcomes = run_cases(root, checkpoints.read_json(root .. "/cases.json"))
-  run("HF_HUB_OFFLINE=1 %s spec/integration/tokenizer_peer.py %s", python, quote(root))
+  python.run("tokenizer_peer.py", root)
 
   local counts, differences = {}, {}
   for number, got in ipairs(outcomes) do

@@ -5,16 +5,8 @@ local files = require "moe.formats.files"
 local image = require "moe.data.image"
 local schemas = require "moe.util.schemas"
 
-local function set_of(words)
-  local set = {}
-  for word in words:gmatch("%S+") do
-    set[word] = true
-  end
-  return set
-end
-
-local READABLE, UNREADABLE = set_of "png jpg jpeg jpe jfif", set_of "avif bmp gif heic heif pgm ppm tif tiff webp"
-local LITTER = set_of "__MACOSX __pycache__ @eaDir $RECYCLE.BIN lost+found"
+local READABLE, UNREADABLE = check.set "png jpg jpeg jpe jfif", check.set "avif bmp gif heic heif pgm ppm tif tiff webp"
+local LITTER = check.set "__MACOSX __pycache__ @eaDir $RECYCLE.BIN lost+found"
 local TRAIN_NAMES, TEST_NAMES = { "train", "training" }, { "test", "testing", "val", "valid", "validation" }
 
 local image_folder = {}

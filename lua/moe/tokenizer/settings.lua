@@ -3,21 +3,13 @@ local check = require "moe.util.check"
 
 local settings = {}
 
-local function set_of(words)
-  local set = {}
-  for word in words:gmatch("%S+") do
-    set[word] = true
-  end
-  return set
-end
-
-local HONOURED = set_of [[add_prefix_space added_tokens_decoder additional_special_tokens auto_map chat_template
+local HONOURED = check.set [[add_prefix_space added_tokens_decoder additional_special_tokens auto_map chat_template
   extra_special_tokens fix_mistral_regex legacy model_specific_special_tokens padding_side sanitize_control_tokens
   split_special_tokens tokenizer_class]]
 
 -- These serve truncation, offsets and parsing replies, none of which is built; or transformers 5 never reads them.
 -- It drops add_bos_token and add_eos_token beside a tokenizer.json, and skips the clean-up of spaces for BPE.
-local WITHOUT_EFFECT = set_of [[_commit_hash _from_auto add_bos_token add_eos_token backend chat_control_tokens
+local WITHOUT_EFFECT = check.set [[_commit_hash _from_auto add_bos_token add_eos_token backend chat_control_tokens
   clean_up_tokenization_spaces device_map do_lower_case errors files_loaded from_slow is_local
   local_files_only max_len max_length merges_file model_input_names model_max_length name_or_path pad_to_multiple_of
   pad_token_type_id processor_class remove_space response_schema response_template
@@ -26,14 +18,15 @@ local WITHOUT_EFFECT = set_of [[_commit_hash _from_auto add_bos_token add_eos_to
   vocab_file vocab_size]]
 
 -- Refused unless false or empty.
-local REFUSED = set_of [[clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output fast_tokenizer_files
+local REFUSED = check.set [[clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output fast_tokenizer_files
   gguf_file init_inputs merges post_processor tokenizer_object tokenizer_padding tokenizer_truncation vocab]]
 
-local FLAGS = set_of "add_prefix_space fix_mistral_regex legacy split_special_tokens"
+local FLAGS = check.set "add_prefix_space fix_mistral_regex legacy split_special_tokens"
 
-local DEFINITION = set_of [[added_tokens decoder model normalizer padding post_processor pre_tokenizer truncation
+local DEFINITION = check.set [[added_tokens decoder model normalizer padding post_processor pre_tokenizer truncation
   version]]
-local MODEL = set_of [[byte_fallback continuing_subword_prefix dropout end_of_word_suffix fuse_unk ignore_merges merges
+local MODEL =
+  check.set [[byte_fallback continuing_subword_prefix dropout end_of_word_suffix fuse_unk ignore_merges merges
   type unk_token vocab]]
 
 local function warn_unknown(path, key)
@@ -72,7 +65,7 @@ function settings.check_definition(path, definition)
   end
 end
 
-local MISTRAL_TYPES = set_of "ministral mistral mistral3 pixtral voxtral"
+local MISTRAL_TYPES = check.set "ministral mistral mistral3 pixtral voxtral"
 local MISTRAL_WORDS = table.concat({
   [[[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+]],
   [[[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*]],
