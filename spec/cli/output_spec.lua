@@ -11,7 +11,7 @@ describe("a command whose output cannot be written", function()
       assert.matches("cannot write the standard output", output)
       assert.equal(1, status)
       output, status = run(script, ">/dev/null")
-      assert.same({ "", 0 }, { output:gsub("run: waiting for another build[^\n]*\n", ""), status })
+      assert.same({ "", 0 }, { output, status })
     end
   end)
 

@@ -64,7 +64,8 @@ build() {
   in_bundle && return
   mkdir -p "$tree"
   {
-    flock --nonblock 9 || { say "waiting for another build in ${tree#"$root"/}" && flock 9; }
+    # Every run holds the lock for a moment, to see that nothing is stale. That is not worth a message.
+    flock --wait 5 9 || { say "waiting for another build in ${tree#"$root"/}" && flock 9; }
     configure "$tree" "${@:3}"
     compile "$tree" "$target"
   } 9>"$tree/lock"
