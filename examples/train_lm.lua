@@ -36,7 +36,8 @@ parser:option("--seed", "Seed of the new weights and of the order of the data.",
 parser:option("--expert-parallel", "Shard the experts over this many ranks.", "1", whole_number(1))
 runs.add_sharding_flags(parser)
 parser:option("--out", "Folder for the model, which transformers can load.", "runs/lm"):argname("<dir>")
-parser:flag("--resume", "Go on from the checkpoint that Ctrl-C or SIGTERM has left in --out, with its settings.")
+parser:option("--save-every", "Steps between two checkpoints. Ctrl-C and SIGTERM save one too.", "1000", whole_number(1))
+parser:flag("--resume", "Go on from the checkpoint in --out, with its settings.")
 local args = parser:parse()
 if not args.resume then
   if args.upcycle and not args.from then parser:error("--upcycle needs a model: give --from") end
@@ -119,6 +120,14 @@ local function held_out_loss(model, tests, batch_size)
   return moe.parallel.sum(total):item() / moe.parallel.sum(count):item()
 end
 
+-- The time of a call, without the work that the device still has from before it.
+local function seconds_of(fn, ...)
+  moe.synchronize()
+  local started = moe.clock()
+  fn(...)
+  return moe.clock() - started
+end
+
 local function main()
   runs.init_ranks(args, { expert = args.expert_parallel })
   moe.lock_folder(args.out)
@@ -160,14 +169,22 @@ local function main()
   end
 
   local progress, last_loss = moe.Progress { total = args.steps, done = done, unit = "tokens" }, first_loss
+  local function test_and_save(step)
+    last_loss = held_out_loss(model, data.tests, batch_size)
+    progress:print(("step %d: held-out loss %.4f"):format(step, last_loss))
+    moe.hf.save(args.out, model, { tokenizer = tokenizer })
+  end
+
   local teraflop, tokens, started, paused = flops_per_token(model, data.length, args.top_k) / 1e12, 0, moe.clock(), 0
   for step = done + 1, args.steps do
     local loss = optimizer:accumulate({ { loader:next() } }, loss_of)
     optimizer:step()
     local signal = step < args.steps and moe.stop_requested()
-    if signal then
+    if signal or step % args.save_every == 0 then
       run.step = step
-      moe.save(checkpoint, run)
+      paused = paused + seconds_of(moe.save, checkpoint, run)
+    end
+    if signal then
       moe.hf.save(args.out, model, { tokenizer = tokenizer })
       return progress:print(("stopped by %s, and saved at step %d; --resume goes on"):format(signal, step))
     end
@@ -178,12 +195,7 @@ local function main()
       return ("loss %.3f  %.3g TFLOP/s"):format(value, teraflop * tokens / (moe.clock() - started))
     end)
     if step % math.ceil(args.steps / TESTS) == 0 or step == args.steps then
-      moe.synchronize()
-      local paused_at = moe.clock()
-      last_loss = held_out_loss(model, data.tests, batch_size)
-      progress:print(("step %d: held-out loss %.4f"):format(step, last_loss))
-      moe.hf.save(args.out, model, { tokenizer = tokenizer })
-      paused = paused + moe.clock() - paused_at
+      paused = paused + seconds_of(test_and_save, step)
     end
   end
   moe.release_signals()

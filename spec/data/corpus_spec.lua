@@ -259,6 +259,20 @@ describe("train_lm.lua", function()
     assert.near(1, teraflops * 1e12 / tokens / (6 * weights + 6 * 4 * 8 * 128), 0.01 + 1 / tokens)
   end)
 
+  it("saves every so many steps, and goes on from there to the same model", function()
+    local folder = support.scratch_folder(finally)
+    local corpus, path = of_lines(folder .. "/a", 50, "a"), folder .. "/out/model.safetensors"
+    local output, status = train("%s --steps 3 --save-every 2 --out %s/out", corpus.path, folder)
+    assert.equal(0, status, output)
+    local unbroken = moe.safetensors.load(path)
+    os.remove(path)
+    assert.matches("held out\nstep 2: held%-out", (train("%s --resume --out %s/out", corpus.path, folder)))
+    local resumed = moe.safetensors.load(path)
+    for name, weight in pairs(unbroken) do
+      assert.is_true(weight:equal(resumed[name]), name)
+    end
+  end)
+
   it("goes on from a checkpoint of a run that held its text in memory", function()
     local folder = support.scratch_folder(finally)
     write_file(folder .. "/text", ("one two three\n"):rep(20))
