@@ -36,7 +36,7 @@ parser:option("--seed", "Seed of the new weights and of the order of the data.",
 parser:option("--expert-parallel", "Shard the experts over this many ranks.", "1", whole_number(1))
 runs.add_sharding_flags(parser)
 parser:option("--out", "Folder for the model, which transformers can load.", "runs/lm"):argname("<dir>")
-parser:option("--save-every", "Steps between two checkpoints. Ctrl-C and SIGTERM save one too.", "1000", whole_number(1))
+parser:option("--save-every", "Steps between two checkpoints. A signal saves one too.", "1000", whole_number(1))
 parser:flag("--resume", "Go on from the checkpoint in --out, with its settings.")
 local args = parser:parse()
 if not args.resume then
