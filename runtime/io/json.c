@@ -82,6 +82,8 @@ static const char *prepare(const char *at, char *out, const char **problem) {
       out = mempcpy(out, at, span);
       if (span > MAX_SAFE_DIGITS && strspn(at, "-0123456789") == span) out = stpcpy(out, MOE_JSON_LONG_INTEGER);
       at += span;
+      // json-c would read "1e-" as 1. A sign alone starts -Infinity.
+      if (span > 1 && strchr("-+eE", at[-1])) *problem = "a number ends too early";
     } else if (*at) {
       in_string ^= *at == '"';
       *out++ = *at++;

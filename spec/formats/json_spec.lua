@@ -23,6 +23,8 @@ describe("JSON", function()
       ['"\\ud800"'] = "half of a surrogate pair",
       ['"caf\233"'] = "a string is not UTF-8",
       ['"open'] = "it ends too early",
+      ['{"eps": 1e-}'] = "a number ends too early at column 12",
+      ["[2.5E, 1]"] = "a number ends too early",
       ["[1"] = "it ends too early",
       ["[1] 2"] = "there is more after the end",
       [" "] = "it is empty",

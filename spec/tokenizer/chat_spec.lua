@@ -118,6 +118,11 @@ with_unicode("apply_chat_template", function()
     raises({ "9000 replies", "limit" }, tokenizer.apply_chat_template, tokenizer, CHAT, options)
   end)
 
+  it("reads JSON text as forgivingly as any JSON file", function()
+    local tools = '\u{FEFF}// ]\n[{"a": /* " */ [True, NULL, 1E2, "//",],}]'
+    assert.equal('[{"a": [true, null, 100.0, "//"]}]', apply("{{ tools | tojson }}", { tools = tools }))
+  end)
+
   it("refuses what it cannot honour", function()
     local cycle = {}
     cycle.cycle = cycle
@@ -126,7 +131,7 @@ with_unicode("apply_chat_template", function()
     raises({ "needs tokenize" }, apply, TURNS, { return_assistant_tokens_mask = true })
     raises({ "tools", "not a function" }, apply, TURNS, { tools = { print } })
     raises({ "tools", "not JSON" }, apply, TURNS, { tools = "[{" })
-    raises({ "tools", "not JSON" }, apply, TURNS, { tools = "[\u{FEFF}{}]" })
+    raises({ "tools", "a number ends too early" }, apply, TURNS, { tools = '[{"a": 1e}]' })
     raises({ "the messages", "there are none" }, apply, TURNS, {}, {})
     raises({ "the messages", "expected a list" }, apply, TURNS, {}, CHAT[1])
     raises({ "the messages", "item 1" }, apply, TURNS, {}, { CHAT })

@@ -66,9 +66,10 @@ local function decode_scalar(text, at)
     end
     return core.decode_json(text:sub(at, last)), last + 1
   end
-  local word = text:match("^[-+.%w]+", at) or limits.fail("it is not JSON: byte %d is unexpected", at)
+  local word = text:match("^[-+.%w]*", at):lower()
   if LITERALS[word] ~= nil then return LITERALS[word], at + #word end
-  local number, is_whole = assert(tonumber(word)), word:find("^-?%d+$")
+  local number = tonumber(word) or limits.fail("it is not JSON: byte %d is unexpected", at)
+  local is_whole = word:find("^-?%d+$")
   if is_whole and math.abs(number) < 2 ^ 53 then return values.integer(number), at + #word end
   -- Schemas bound their integers by 2^63, which a double cannot spell.
   local value = values.float(number)
@@ -76,7 +77,13 @@ local function decode_scalar(text, at)
   return value, at + #word
 end
 
-local function skip(text, at) return text:match("^[%s,:]*()", at) end
+-- The text has been checked, so its commas and colons say no more than its comments and byte order marks.
+local function skip(text, at)
+  at = text:match("^[%s,:\u{FEFF}]*()", at)
+  local after_comment = text:match("^//[^\r\n]*()", at) or text:match("^/%*.-%*/()", at)
+  if not after_comment then return at end
+  return skip(text, after_comment)
+end
 
 local function decode(text, at)
   limits.enter()
