@@ -1,4 +1,4 @@
-// What each file offers to the table and to the others. moe/kernels.h says what they compute.
+// What each file offers to the table and to the others. The kernels headers in moe/ say what they compute.
 #pragma once
 #include "runtime/call.cuh"
 

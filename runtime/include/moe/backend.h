@@ -5,10 +5,13 @@
 #pragma once
 #include "moe/attention_kernels.h"
 #include "moe/embedding_kernels.h"
+#include "moe/expert_kernels.h"
 #include "moe/kernel_choice.h"
 #include "moe/kernels.h"
+#include "moe/optimizer_kernels.h"
 #include "moe/quantized_kernels.h"
 #include "moe/recurrent_kernels.h"
+#include "moe/routing_kernels.h"
 
 #ifdef __cplusplus
 extern "C" {

@@ -223,6 +223,22 @@ typedef struct {
   moe_dtype a_dtype, b_dtype;
 } moe_mixed_gemm_args;
 
+// How weights are stored, apart from the type of the activations that they multiply. quantized_kernels.h lays out the
+// quantized ones, which never get a gradient.
+typedef enum {
+  MOE_UNQUANTIZED,  // Each weight is one element of `dtype`. There are no scales.
+  MOE_INT8,
+  MOE_INT4,
+  MOE_MXFP4,
+  MOE_FP8,
+  MOE_FP8_32,
+} moe_weight_encoding;
+
+typedef struct {
+  moe_weight_encoding encoding;
+  moe_dtype dtype;  // Of the biases too.
+} moe_weight_format;
+
 // LayerNorm, or RMSNorm when `mean` is NULL: out = (in - mean) * rstd * gain + bias. size >= 1.
 typedef struct {
   int64_t rows, size;
@@ -319,277 +335,12 @@ typedef struct {
   void *out;
 } moe_dropout_args;
 
-// ---- Routing. A route is one choice of an expert by a token; a row is a route that was kept, in expert order.
-
-// Raises `fault` if a value is NaN or infinite.
-typedef struct {
-  int64_t count;
-  const float *values;
-  moe_fault_kind fault;
-} moe_check_finite_args;
-
-// chosen = the places of each row's `keep` largest logits, as moe_sort_args ranks them, and weights = the row's softmax
-// at those places; with `normalize`, the softmax of the chosen logits alone. 1 <= keep <= size < 2^31.
-typedef struct {
-  int64_t rows, size, keep;
-  bool normalize;
-  const float *logits;   // [rows, size]
-  moe_fault_kind fault;  // Raised by the forward kernel if a logit is NaN or infinite.
-  int64_t *chosen;       // [rows, keep]; written forward, read backward.
-  float *weights;        // The same.
-} moe_softmax_topk_args;
-
-typedef struct {
-  moe_softmax_topk_args forward;  // With `normalize`, without `logits`.
-  const float *grad_weights;
-  float *grad_logits;
-} moe_softmax_topk_backward_args;
-
-// From b = 1, repeats these two steps until a round changes b by `tolerance` or less on average:
-//   a[s] = 1 / (max(*row_count, 1) * (eps + the sum over e of b[e] * weights[s, e]))
-//   b[e] = 1 / (columns * (eps + the sum over s of a[s] * weights[s, e]))
-typedef struct {
-  int64_t rows, columns;   // columns >= 1
-  const float *weights;    // [rows, columns]
-  const float *row_count;  // The rows that are not all zeros.
-  float tolerance;
-  int max_rounds;
-  float *column_factors;  // b
-} moe_sinkhorn_args;
-
-#define MOE_SINKHORN_EPS 1e-8f
-
-// A stable sort of the routes by expert, in which each expert keeps the first `capacity` of its queue.
-// Place p of the queue holds route queue[p]; without `queue`, route p % (routes / columns) * columns +
-// p / (routes / columns), which is p itself for one column. Expert -1 is no route, and any other bad id is treated
-// the same but raises MOE_FAULT_EXPERT. routes < 2^31 and 1 <= experts <= MOE_MAX_EXPERTS.
-typedef struct {
-  int64_t routes, experts, capacity, columns;
-  const int64_t *chosen;  // [routes]
-  const int64_t *queue;   // [routes], or NULL.
-  int64_t *kept;          // [routes]: the expert, or -1.
-  int64_t *slots;         // [routes]: the number of kept routes ahead in the expert's queue, or -1.
-  int64_t *demand;        // [experts]: routes before dropping.
-  int64_t *counts;        // [experts]: routes kept.
-  int32_t *offsets;       // [experts + 1]: expert e has rows offsets[e] to offsets[e + 1] - 1.
-  int32_t *row_of_route;  // [routes]: -1 if dropped.
-  int32_t *route_of_row;  // [routes]: only the first offsets[experts] are written.
-} moe_plan_args;
-
-enum { MOE_MAX_EXPERTS = 65536, MOE_MAX_PROJECTIONS = 3 };
-
-// A finished plan. With `token_of_route` NULL, token t has routes t * top_k to t * top_k + top_k - 1. Otherwise it
-// has routes token_routes[token_offsets[t]] to token_routes[token_offsets[t + 1] - 1].
-typedef struct {
-  int64_t tokens, experts, routes, top_k;
-  int64_t max_rows;  // The host's bound on offsets[experts].
-  int64_t capacity;  // Its bound on one expert's rows: `routes` if there is no other.
-  const int32_t *offsets, *row_of_route, *route_of_row;
-  const int32_t *token_of_route, *token_offsets, *token_routes;
-  const float *weights;  // [routes]; a dropped route's may hold anything.
-} moe_routes;
-
-typedef enum {
-  MOE_IDENTITY,
-  MOE_RELU,
-  MOE_GELU,
-  MOE_SILU,
-  MOE_RELU2,      // relu(x)^2
-  MOE_GELU_TANH,  // x * sigmoid(MOE_GELU_TANH_SCALE * (x + MOE_GELU_TANH_CUBIC * x^3)), the usual approximation.
-} moe_activation;
-
-#define MOE_GELU_TANH_SCALE 1.5957691216f  // sqrt(8 / pi)
-#define MOE_GELU_TANH_CUBIC 0.044715f
-
-// The clamped SwiGLU of gpt-oss, for two projections. A limit of 0 is no clamping. Otherwise
-//   h = activation(alpha * min(p[0], limit)) / alpha * (clamp(p[1], -limit, limit) + 1)
-// A value at the limit still gets its gradient.
-typedef struct {
-  float limit, alpha;
-} moe_clamping;
-
-// How weights are stored, apart from the type of the activations that they multiply. quantized_kernels.h lays out the
-// quantized ones, which never get a gradient.
-typedef enum {
-  MOE_UNQUANTIZED,  // Each weight is one element of `dtype`. There are no scales.
-  MOE_INT8,
-  MOE_INT4,
-  MOE_MXFP4,
-  MOE_FP8,
-  MOE_FP8_32,
-} moe_weight_encoding;
-
-typedef struct {
-  moe_weight_encoding encoding;
-  moe_dtype dtype;  // Of the biases too.
-} moe_weight_format;
-
-// One linear map for each expert e: weight + e * weight_stride is [out, in] and bias + e * bias_stride is [out].
-// As a gradient it is float32, and a NULL pointer means that that part is not wanted.
-typedef struct {
-  void *weight, *bias;                 // `bias` may be NULL.
-  int64_t weight_stride, bias_stride;  // In elements of the format's `dtype`, even for quantized weights.
-  // 0, unless the weights are behind an expert cache. A kernel then asks the stream's `next_experts` for them, which
-  // alone reads these two. `weight` is NULL on any device but a host.
-  int64_t cache_entry, cache_offset;
-} moe_projection;
-
-// For a row of token t and expert e, with p[f] = up[f](x[t]):
-//   h = hidden_dropout(activation(p[0]) * p[1] * ...)         over the first `projections`
-//   y[t] = the sum over t's kept routes, in their order, of weight * output_dropout(down(h))
-// A gated expert has its gate projection first, then its up. A dropout index is (t * experts + e) * width + column.
-typedef struct {
-  moe_routes routes;
-  int64_t d_model, d_ff;  // Both >= 1.
-  moe_dtype dtype;        // Of x, y and what lies between them.
-  moe_weight_format weight_format;
-  moe_activation activation;
-  moe_clamping clamping;
-  int projections;                         // How many of `up` there are.
-  moe_projection up[MOE_MAX_PROJECTIONS];  // [d_ff, d_model]
-  moe_projection down;                     // [d_model, d_ff]
-  moe_dropout_mask hidden_dropout, output_dropout;
-  const void *x;  // [tokens, d_model]
-  void *y;        // [tokens, d_model]; forward only.
-  // Room for p, max_rows * projections * d_ff elements in a layout of the back end's choice: written forward, read
-  // backward. NULL when no backward will follow.
-  void *preactivation;
-} moe_experts_args;
-
-// Every gradient may be NULL. An idle expert's are zeros, or unchanged under `accumulate`.
-typedef struct {
-  moe_experts_args forward;
-  const void *grad_y;
-  void *grad_x;
-  float *grad_weights;  // [routes], 0 for a dropped route.
-  moe_projection grad_up[MOE_MAX_PROJECTIONS], grad_down;
-  bool accumulate;  // Whether grad_up and grad_down are added to.
-} moe_experts_backward_args;
-
-// Whether the gradient of down's weights is the only one wanted. It takes no matmul but its own.
-static inline bool moe_wants_only_down(const moe_experts_backward_args *args) {
-  for (int f = 0; f < args->forward.projections; f++)
-    if (args->grad_up[f].weight || args->grad_up[f].bias) return false;
-  return args->grad_down.weight && !args->grad_x && !args->grad_weights;
-}
-
-// The experts' steps one by one. `rows` is [max_rows, width], in the plan's order. Where a kernel writes such a matrix,
-// the rows from offsets[experts] on become zeros, and where it reads one they may hold anything.
-
-// rows[r] = tokens[the token of r], times its routing weight if `weighted`.
-typedef struct {
-  moe_routes routes;
-  int64_t width;  // >= 1
-  moe_dtype dtype;
-  bool weighted;
-  const void *tokens;
-  void *rows;  // May be NULL.
-  // Both NULL, or dots[route] = that token . other_rows[r], and 0 for a dropped route. It is the routing weights'
-  // gradient in the backward pass of `combine`.
-  const void *other_rows;
-  float *dots;
-} moe_dispatch_args;
-
-// tokens[t] = the sum over t's kept routes, in their order, of its row, times its routing weight if `weighted`.
-typedef struct {
-  moe_routes routes;
-  int64_t width;  // >= 1
-  moe_dtype dtype;
-  bool weighted;
-  const void *rows;
-  void *tokens;
-} moe_combine_args;
-
-// out[r] = projection(in[r]), with the matrix of r's expert. The routing weights are not read.
-typedef struct {
-  moe_routes routes;
-  int64_t inputs, outputs;  // Both >= 1.
-  moe_dtype dtype;
-  moe_weight_format weight_format;
-  moe_projection projection;  // [outputs, inputs]
-  const void *in;
-  void *out;  // Forward only.
-} moe_grouped_linear_args;
-
-// Every gradient may be NULL. An idle expert's are zeros, or unchanged under `accumulate`.
-typedef struct {
-  moe_grouped_linear_args forward;
-  const void *grad_out;
-  void *grad_in;
-  moe_projection grad_projection;
-  bool accumulate;  // Whether grad_projection is added to.
-} moe_grouped_linear_backward_args;
-
-// ---- Optimizers
-
-// One parameter. Gradient element i belongs to element i, or with `rows` to rows[i / width] * width + i % width.
-// No row is listed twice, and row -1 is padding whose gradient is 0.
-typedef struct {
-  int64_t count;  // Elements of the gradient.
-  const float *grad;
-  const int64_t *rows;
-  int64_t width;
-  float *master;                // The parameter, or its float32 copy.
-  uint16_t *rounded;            // NULL, or the bfloat16 parameter, which gets the new master.
-  float *exp_avg, *exp_avg_sq;  // The moments, or SGD's momentum and Adagrad's sum. NULL where the rule has none.
-} moe_update_item;
-
-// *out = the sum of the squares of all the gradients. Only `count` and `grad` are read.
-typedef struct {
-  const moe_update_item *items;  // Host memory, valid during the call.
-  int64_t item_count;
-  float *out;
-} moe_sum_squares_args;
-
-// Decides a step: *norm = sqrt(*sum_squares). If the device holds a fault or the norm is not finite, *scale = -1 and
-// ++*skipped, and the latter raises `fault`. Otherwise ++*step and *scale = min(1, max_norm / (*norm + 1e-6)).
-typedef struct {
-  const float *sum_squares;
-  float max_norm;  // May be infinite.
-  moe_fault_kind fault;
-  float *norm, *scale;
-  int64_t *step, *skipped;
-} moe_begin_step_args;
-
-// With g = *scale * grad, w = master, m = exp_avg, v = exp_avg_sq and t = *step:
-typedef enum {
-  // g += decay * w. With momentum: m = beta1 * m + g, and g = nesterov ? g + beta1 * m : m.
-  // w -= lr * g.
-  MOE_SGD,
-  // m = beta1 * m + (1 - beta1) * g; v = beta2 * v + (1 - beta2) * g^2;
-  // w = w * (1 - lr * decay) - lr * m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + eps).
-  MOE_ADAMW,
-  // g += decay * w; v += g^2; w -= lr * g / (sqrt(v) + eps).
-  MOE_ADAGRAD,
-} moe_update_rule;
-
-typedef struct {
-  moe_update_rule rule;
-  double beta1, beta2;  // Doubles, as 1 - beta2 loses digits in float.
-  float eps, decay;
-  bool nesterov;
-} moe_update_settings;
-
-// Changes nothing when *scale is negative.
-typedef struct {
-  const moe_update_item *items;  // Host memory, valid during the call.
-  int64_t item_count;
-  moe_update_settings settings;
-  const float *lr, *scale;
-  const int64_t *step;
-} moe_update_group;
-
-typedef struct {
-  const moe_update_group *groups;  // Host memory, valid during the call.
-  int group_count;
-} moe_update_args;
-
 // ---- The list. Each back end's declarations and table are made from it, so one that lacks a kernel does not link.
 
-// Raised whenever this file or backend.h changes a layout or a meaning.
+// Raised whenever a kernels header or backend.h changes a layout or a meaning.
 enum { MOE_BACKEND_VERSION = 14 };
 
-// X(name, arguments) for each kernel. The other NAME_kernels.h have some of the structures.
+// X(name, arguments) for each kernel. The other NAME_kernels.h have the structures that are not above.
 #define MOE_KERNELS(X) MOE_VECTOR_KERNELS(X) MOE_SCALAR_KERNELS(X)
 
 // Those that a CPU computes with wide vectors.

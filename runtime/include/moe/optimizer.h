@@ -1,7 +1,7 @@
 // One optimizer step over any number of parameters, decided and applied on the device.
 #pragma once
 #include "moe/group.h"
-#include "moe/kernels.h"
+#include "moe/optimizer_kernels.h"
 #include "moe/tensor.h"
 
 // The state is float32 and shaped like the parameter. Only a bfloat16 parameter has a `master`; which moments there

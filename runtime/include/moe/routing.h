@@ -1,7 +1,7 @@
 // The three parts of a mixture of experts: a gate gives logits, a policy turns them into a plan, and the experts follow
 // it. The policy is the caller's; no policy is known here.
 #pragma once
-#include "moe/kernels.h"
+#include "moe/expert_kernels.h"
 #include "moe/ops.h"
 #include "moe/tensor.h"
 

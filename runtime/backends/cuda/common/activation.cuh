@@ -1,7 +1,7 @@
 // Activations and dropout, for the elementwise kernels and the experts alike.
 #pragma once
 #include "common/elements.cuh"
-#include "moe/kernels.h"
+#include "moe/expert_kernels.h"
 #include "moe/philox.h"
 
 // The division is the approximate one, good to two units in the last place: the exact one has a branch, which would
