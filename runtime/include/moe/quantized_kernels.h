@@ -16,7 +16,7 @@
 #pragma once
 #include <string.h>
 
-#include "moe/kernels.h"
+#include "moe/expert_kernels.h"
 #include "moe/philox.h"
 
 enum { MOE_WEIGHT_BLOCK = 32, MOE_WEIGHT_ENCODINGS = MOE_FP8_32 + 1 };

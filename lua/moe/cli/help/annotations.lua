@@ -17,6 +17,7 @@ local home = require "moe.util.home"
 ---@field params? moe.Typed[] A function's.
 ---@field returns? moe.Typed[]
 ---@field class? moe.Class The one that it is a member of.
+---@field separator? ":"|"." A method's, or that of a function of the class itself.
 
 ---@class moe.Class
 ---@field name string
@@ -161,14 +162,17 @@ function annotations.of_file(path)
       add_comment(block, comment)
     else
       local parameter_list, key = line:match("%f[%w_]function[%s%w_.:]*(%b())"), line:match("^%s*([%w_]+) =")
-      local owner, method = line:match("^function ([%w_]+):([%w_]+)")
+      local owner, separator, method = line:match("^function ([%w_]+)([:.])([%w_]+)")
       if block.defines then class_of[line:match("^local ([%w_]+)") or ""] = block.defines end
       if parameter_list then file.functions[number] = add_function(block, parameter_list) end
       local cast, made = line:match("%[%[@as (fun%b(): ([%w_.]+))%]%]")
       if cast then file.constructors[made] = as_member { type = cast, text = "" } end
       if key and block.text ~= "" then file.entries[key] = block.text end
-      if class_of[owner] and not block.internal then
-        block.name, block.class, class_of[owner].members[method] = method, class_of[owner], block
+      -- Namespaces are declared as classes too, but in lower case. Their functions are no members.
+      local is_member = separator == ":" or separator and owner:find("^%u") and block.text ~= ""
+      if class_of[owner] and is_member and not block.internal then
+        block.name, block.class, block.separator = method, class_of[owner], separator
+        block.class.members[method] = block
       end
       block = new_block()
     end

@@ -110,8 +110,10 @@ end
 ---@return string
 function topics.class_name(class) return (class.name:gsub("^moe%.", "")) end
 
+local function name_of(member) return topics.class_name(member.class) .. (member.separator or ":") .. member.name end
+
 local function of_method(member)
-  local name = topics.class_name(member.class) .. ":" .. member.name
+  local name = name_of(member)
   local topic = from_annotation(name, member, schemas.find(name))
   if member.type then table.remove(topic.params, 1) end -- A stub spells `self` out.
   return topic
@@ -282,7 +284,7 @@ function topics.members(class)
     local member = class.members[name]
     local internal = name == "init" or name == "summary" or name:find("^_")
     if not internal and member.params then
-      methods[#methods + 1] = by_name[topics.class_name(class) .. ":" .. name] or of_method(member)
+      methods[#methods + 1] = by_name[name_of(member)] or of_method(member)
     elseif not internal then
       fields[#fields + 1] = member
     end
