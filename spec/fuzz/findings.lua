@@ -22,7 +22,7 @@ function findings.note(kind, details) found = found or { kind = kind, details = 
 
 local function on_error(message)
   local raiser = debug.getinfo(2, "f").func
-  local is_passed_on = raiser == error and message == latest_error
+  local is_passed_on = raiser == error and latest_error and tostring(message):find(tostring(latest_error), 1, true)
   if not (is_ours[raiser] or is_passed_on) then
     local text = tostring(message)
     findings.note(text:match("^.-:%d+:") or text, debug.traceback(text, 2))

@@ -169,6 +169,12 @@ describe("a published checkpoint", function()
     raises({ "'jamba'", "Mamba layers" }, moe.hf.load, folder)
   end)
 
+  it("is refused when it loads if its groups cannot hold a token's experts", function()
+    local folder = checkpoints.copy("deepseek_v2", finally)
+    edit_config(folder, function(config) config.n_group = 3 end)
+    raises({ "config.json", "must form n_group = 3" }, moe.hf.load, folder)
+  end)
+
   it("gives its selection bias to a policy that has one, and warns if there is none", function()
     local own = load("minimax_m2").layers[1].mlp.policy.expert_bias
     local policy = moe.policy.deepseek_v3 { top_k = 2, n_group = 1, topk_group = 1 }

@@ -1,6 +1,7 @@
 -- The parts of a decoder, each built from its config.
 local Attention = require "moe.models.decoder.attention"
 local check = require "moe.util.check"
+local grouped_topk = require "moe.routing.presets.grouped_topk"
 local nn = require "moe.nn"
 local presets = require "moe.routing.presets"
 local shardings = require "moe.experts.parallel.sharding"
@@ -135,6 +136,8 @@ function blocks.policy(config)
   for name in ("scoring_func n_group topk_group group_score use_expert_bias routed_scaling_factor"):gmatch("%S+") do
     options[name] = config[name]
   end
+  -- A policy with no bias learns the number of experts only when it first runs.
+  grouped_topk.check_groups("grouped_topk", options, config.num_experts)
   return presets.grouped_topk(check.merge(options, { norm_eps = config.topk_norm_eps }))
 end
 

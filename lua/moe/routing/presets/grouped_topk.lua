@@ -14,6 +14,9 @@ local function within_best_groups(o, keys, ctx)
   return groups:masked_fill(best:eq(0):unsqueeze(3), -math.huge):flatten(2)
 end
 
+---@param name string
+---@param o table The policy's options.
+---@param num_experts integer
 local function check_groups(name, o, num_experts)
   local size, least = num_experts / o.n_group, o.group_score == "max" and 1 or math.min(2, o.n_group)
   if size % 1 ~= 0 or size < least or o.topk_group > o.n_group or o.topk_group * size < o.top_k then
@@ -89,6 +92,7 @@ local DEEPSEEK_V3 = {
 }
 
 return {
+  check_groups = check_groups,
   general = common.preset("grouped_topk", { OPTIONS }, make),
   deepseek_v3 = common.preset("deepseek_v3", { OPTIONS, DEEPSEEK_V3 }, make),
 }
