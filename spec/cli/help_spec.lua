@@ -23,7 +23,7 @@ describe("help", function()
       "\n  moe.randn"
     )
     has(moe.topk, "^Tensor:topk%(k: integer, dim%?: integer", "largest values", "%):topk%(2%)")
-    has(moe.nn.EmbeddingBagCollection.make_plan, "^nn.EmbeddingBagCollection.make_plan%(options", "%.make_plan%(o.*4%)")
+    has(moe.nn.EmbeddingBagCollection.make_plan, "^moe.nn.EmbeddingBagCollection.make_plan%(options", "Example, from")
     has(moe.seed, "^moe.seed%(seed: integer%)\n", "Resets the streams")
   end)
 

@@ -17,7 +17,7 @@ local home = require "moe.util.home"
 ---@field params? moe.Typed[] A function's.
 ---@field returns? moe.Typed[]
 ---@field class? moe.Class The one that it is a member of.
----@field separator? ":"|"." A method's, or that of a function of the class itself.
+---@field is_static? boolean Whether it is a function of the class itself, and no method.
 
 ---@class moe.Class
 ---@field name string
@@ -171,7 +171,7 @@ function annotations.of_file(path)
       -- Namespaces are declared as classes too, but in lower case. Their functions are no members.
       local is_member = separator == ":" or separator and owner:find("^%u") and block.text ~= ""
       if class_of[owner] and is_member and not block.internal then
-        block.name, block.class, block.separator = method, class_of[owner], separator
+        block.name, block.class, block.is_static = method, class_of[owner], separator == "."
         block.class.members[method] = block
       end
       block = new_block()

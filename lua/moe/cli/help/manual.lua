@@ -67,8 +67,8 @@ end
 ---@return string? page
 function manual.example(name)
   if not snippets then read_snippets() end
-  local class, method = name:match(name:find("^moe%.") and "([%w_]+)(:[%w_]+)$" or "([%w_]+)([:.][%w_]+)$")
-  local use = method and "%" .. method .. '%s*[({"]' or name:gsub("^moe", ""):gsub("%.", "%%.") .. "%f[^%w_]"
+  local class, method = name:match("([%w_]+)(:[%w_]+)$")
+  local use = method and method .. '%s*[({"]' or name:gsub("^moe", ""):gsub("%.", "%%.") .. "%f[^%w_]"
   if not method then use = 'moe"?%)?' .. use end
   local best, least = nil, math.huge
   for _, snippet in ipairs(snippets) do

@@ -110,7 +110,9 @@ end
 ---@return string
 function topics.class_name(class) return (class.name:gsub("^moe%.", "")) end
 
-local function name_of(member) return topics.class_name(member.class) .. (member.separator or ":") .. member.name end
+local function name_of(member)
+  return (member.is_static and member.class.name .. "." or topics.class_name(member.class) .. ":") .. member.name
+end
 
 local function of_method(member)
   local name = name_of(member)
