@@ -35,8 +35,6 @@ local function keeping_context(logits, ctx)
   return moe.route.plan { experts = moe.route.choose(logits, 1), weights = logits:narrow(2, 1, 1) }
 end
 
-local tokenizer = moe.hf.byte_tokenizer()
-
 local function write(path, bytes)
   local file = assert(io.open(path, "w"))
   file:write(bytes)
@@ -51,11 +49,12 @@ moe.save("saved", { a = moe.ones { 2, 2 } })
 moe.hf.save("model", moe.models.Decoder(DECODER))
 
 local function keep_readers()
+  local tokenizer = moe.hf.byte_tokenizer()
   write("clicks", ("1\t2\tab\n"):rep(4))
   moe.safetensors.save("objects", { a = moe.ones { 2, 2 } })
   keep_all(moe.data.ClickLog("clicks", { batch_size = 2, buckets = 4 }), moe.safetensors.open("objects"))
   write("examples", ('{"text": "ab"}\n'):rep(2))
-  keep_all(moe.data.read_examples("examples", moe.hf.byte_tokenizer(), { max_length = 2 }))
+  keep_all(moe.data.read_examples("examples", tokenizer, { max_length = 2 }))
   local corpus =
     moe.data.prepare_corpus("examples", "corpus", { tokenizer = tokenizer, format = "jsonl", overwrite = true })
   keep_all(corpus, moe.data.CorpusLoader(corpus, { batch_size = 2, length = 1 }))
@@ -71,6 +70,7 @@ local function keep_causal_blocks()
   keep_all(nn.GatedDeltaNet { d_model = 2, num_heads = 1, key_dim = 2 })
 end
 
+-- Random calls overwrite the fields of what is kept, so each object is made anew.
 function objects.fill()
   arguments.forget()
   layer, bag = nn.MoE(LAYER), nn.CachedEmbeddingBag(4, 2, { cache_rows = 2 })
