@@ -10,6 +10,7 @@ local core = require "moe.core"
 local moe = require "moe"
 local forward_context = require "moe.autograd.forward_context"
 local objects = require "spec.stress.objects"
+local parameter = require "moe.nn.parameter"
 local topics = require "moe.cli.help.topics"
 
 topics.set_library(moe)
@@ -72,8 +73,8 @@ local habits = {
   end),
   take_parameter = on(module, function(owner) return pick(owner:parameters()) end),
   move_parameter = on(module, function(owner)
-    local parameter = pick(owner:parameters())
-    parameter:requires_grad_(chance(0.5)):to_(pick { "reference", "cpu", "bfloat16", "float32", "int32" })
+    local moved = pick(owner:parameters())
+    moved:requires_grad_(chance(0.5)):to_(pick { "reference", "cpu", "bfloat16", "float32", "int32" })
   end),
   backward = on(arguments.tensor, function(t) t:sum():backward(nil, { retain_graph = chance(0.5) }) end),
   train = on(object, objects.train),
@@ -184,6 +185,8 @@ local function switch_back(device)
     core.stop_profile,
     core.end_snapshots,
     core.end_accumulation,
+    parameter.with_shapes_only, -- These two end their mode when they fail to call their argument.
+    parameter.with_deferred_matrices,
   } do
     pcall(reset, 1)
   end

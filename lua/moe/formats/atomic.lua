@@ -53,11 +53,24 @@ function atomic.beside(path, role)
   return ("%s/.%s.%s"):format(atomic.parent_of(path), path:match("[^/]*$"), SUFFIXES[role])
 end
 
+---Locks an open file until it is closed, and waits while another process has it.
+---@param file file*
+---@param before_wait? fun()
+---@return boolean? locked
+---@return string? cause
+function atomic.lock(file, before_wait)
+  local locked, cause = core.lock_file(file, true)
+  if locked ~= false then return locked, cause end
+  collectgarbage() -- The holder may be a file that an interrupted call of our own has left open.
+  if before_wait then before_wait() end
+  return core.lock_file(file)
+end
+
 -- The holder of a lock file removes it when done. If that happened while we waited, we lock a new one.
 local function take_lock(path)
   local mode = "abe" ---@type any With `e`, a program that we start does not inherit the lock.
   local file = atomic.succeed(path, io.open(atomic.beside(path, "lock"), mode))
-  local locked, cause = core.lock_file(file)
+  local locked, cause = atomic.lock(file)
   if not locked then check.warn(("cannot lock %s: %s"):format(path, cause)) end
   if not locked or core.has_name(file) then return file end
   file:close()

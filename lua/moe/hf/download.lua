@@ -1,6 +1,6 @@
 -- Requests to the hub. Redirects are followed here rather than by libcurl, so that one rule decides who gets the token.
+local atomic = require "moe.formats.atomic"
 local check = require "moe.util.check"
-local core = require "moe.core"
 local files = require "moe.formats.files"
 local folders = require "moe.formats.folders"
 local progress = require "moe.hf.progress"
@@ -225,7 +225,7 @@ end
 function download.locked(path, fn)
   -- In a shared cache the lock may be another user's file, which can still be opened for reading.
   local file = io.open(path, "ab") or io.open(path, "rb") or files.open(path, "ab")
-  local locked, cause = core.lock_file(file)
+  local locked, cause = atomic.lock(file)
   if not locked then check.warn(("cannot lock %s: %s"):format(path, cause)) end
   check.finally(function() file:close() end, pcall(fn))
 end

@@ -113,8 +113,9 @@ end
 ---@return table<moe.Tensor, fun()> allocate For each such matrix, what makes it the parameter that it would have been.
 function parameter.with_deferred_matrices(build, ...)
   local allocate = {}
+  local function restore() deferred = nil end
   deferred = allocate
-  return check.finally(function() deferred = nil end, pcall(build, ...)), allocate
+  return check.finally(restore, pcall(build, ...)), allocate
 end
 
 ---A parameter with the type and the device of a module's options.

@@ -20,11 +20,9 @@ function folder.lock(path)
   folders.make(path)
   local mode = "re" ---@type any With `e`, a program that we start does not inherit the lock.
   local file = atomic.succeed(path, io.open(path, mode))
-  local locked, cause = core.lock_file(file, true)
-  if locked == false then
+  local locked, cause = atomic.lock(file, function()
     if core.job().size == 1 then check.warn(("waiting for another process, which is using %s"):format(path)) end
-    locked, cause = core.lock_file(file)
-  end
+  end)
   if not locked then check.warn(("cannot lock %s, so a second run would not be noticed: %s"):format(path, cause)) end
   return file
 end
