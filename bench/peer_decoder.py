@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file
 
-from peer import best_ms
+from peer import best_ms, training_type
 
 
 def generation(model, request: dict, results: list):
@@ -36,11 +36,13 @@ def training(model, request: dict, results: list):
 
 
 def measure(request: dict, way: str) -> dict:
+    trains, device = request["part"] == "train", request["device"]
+    dtype, remark = training_type(request["dtype"], device) if trains else (getattr(torch, request["dtype"]), "")
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        request["model"], dtype=getattr(torch, request["dtype"]), experts_implementation=way).to(request["device"])
-    ids, results = load_file(request["inputs"])["ids"].to(request["device"]), []
-    step = (training if request["part"] == "train" else generation)(model, request, results)
-    return {"figure": best_ms(step, [ids], request["seconds"]), "result": results[0], "way": way}
+        request["model"], dtype=dtype, experts_implementation=way).to(device)
+    ids, results = load_file(request["inputs"])["ids"].to(device), []
+    step = (training if trains else generation)(model, request, results)
+    return {"figure": best_ms(step, [ids], request["seconds"]), "result": results[0], "way": way + remark}
 
 
 if __name__ == "__main__":

@@ -11,11 +11,14 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from peer import training_type
+
 
 def measure(request: dict, way: str) -> dict:
     layers = {"num_hidden_layers": request["layers"]} if "layers" in request else {}
+    dtype, remark = training_type("bfloat16", request["device"])
     base = transformers.AutoModelForCausalLM.from_pretrained(
-        request["model"], dtype=torch.bfloat16, experts_implementation=way, **layers).to(request["device"])
+        request["model"], dtype=dtype, experts_implementation=way, **layers).to(request["device"])
     model = peft.PeftModel.from_pretrained(base, request["adapter"], is_trainable=True).train()
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 1e-8, fused=True)
     ids, seconds, processor = load_file(request["adapter"] + "/inputs")["ids"].to(request["device"]), [], []
@@ -28,7 +31,7 @@ def measure(request: dict, way: str) -> dict:
         loss = loss.item()
         seconds.append(time.perf_counter() - started)
         processor.append(time.process_time() - used)
-    return {"seconds": min(seconds[1:]), "processor": min(processor[1:]), "loss": loss, "way": way}
+    return {"seconds": min(seconds[1:]), "processor": min(processor[1:]), "loss": loss, "way": way + remark}
 
 
 if __name__ == "__main__":
