@@ -137,6 +137,13 @@ describe("the CPU's quantized kernels", function()
       x[1]:narrow(1, 5, 1):fill_(0 / 0)
       assert(layer(x)[1]:isnan():all():item())
     end
+    -- The largest codes times the largest inputs, of either sign, overflow no partial sum.
+    for _, signs in ipairs { { 1, 1 }, { 1, -1 }, { -1, 1 }, { -1, -1 } } do
+      local layer = moe.nn.Linear(64, 3, { dtype = "bfloat16", bias = false })
+      layer.weight:detach():fill_(signs[1])
+      local got = moe.quantize(layer, "int8")(moe.ones({ 1, 64 }, { dtype = "bfloat16" }) * signs[2])
+      assert((got:float() - 64 * signs[1] * signs[2]):abs():max():item() <= 0.5)
+    end
     print(checksum, worst < 2e-5 and worst_rounded < 2e-2)
   ]]
   SCRIPT = 'package.path = "./?/init.lua;" .. package.path\n' .. SCRIPT

@@ -1,12 +1,11 @@
 // A few rows of bfloat16 times int4 or int8 weights, in integers. Each block of a row is rounded to int8 with a scale
-// of its own, and a block's sum is then exact. Where the instructions want unsigned weights, int8 gets a zero point.
+// of its own, and a block's sum is then exact.
 #include "weights.h"
 
 enum {
   HALF = MOE_WEIGHT_BLOCK / 2,  // A byte of int4 has weight j of its block, and in its high bits weight HALF + j.
   MAX_BLOCKS = 128,
   BYTES_AHEAD = 6144,
-  INT8_ZERO_POINT = SIGNED_CODES ? 0 : 128,
 };
 
 // One row of the left side, laid out as the codes are. Blocks up to a multiple of LANES are zeros.
@@ -17,6 +16,7 @@ typedef struct {
 } rounded_row;
 
 typedef int8_t byte_vec __attribute__((vector_size(LANES)));
+typedef uint8_t code_vec __attribute__((vector_size(sizeof(vec))));
 
 static void round_block(rounded_row *to, bool is_int4, int64_t block, const float *values) {
   const float whole = 12582912;  // 1.5 * 2^23, beside which a float has no fraction.
@@ -54,9 +54,22 @@ typedef struct {
 
 CPU_INLINE int64_t block_bytes(variant v) { return v.is_int4 ? HALF : MOE_WEIGHT_BLOCK; }
 
+// VNNI wants unsigned codes.
+CPU_INLINE uint32_t int8_zero_point(variant v) { return v.native && !SIGNED_CODES ? 128 : 0; }
+
+// So does x86 without it, but adds pairs of products in 16 bits, which a code above 128 could overflow. So there the
+// codes give their signs to the other side.
+CPU_INLINE ivec dot_int8(uvec codes, ivec a, variant v) {
+  const ivec none = {0};
+  if (v.native || SIGNED_CODES) return ivec_dot_bytes(none, codes ^ int8_zero_point(v) * 0x01010101u, a, v.native);
+  const code_vec negative = (code_vec)((code_vec)codes > 127);
+  return ivec_dot_bytes(none, (uvec)(((code_vec)codes ^ negative) - negative),
+                        (ivec)(((code_vec)a ^ negative) - negative), false);
+}
+
 CPU_INLINE ivec dot_codes(uvec codes, const int8_t *a, variant v) {
   const ivec first = (ivec)vec_load((const float *)a), none = {0};
-  if (!v.is_int4) return ivec_dot_bytes(none, codes ^ INT8_ZERO_POINT * 0x01010101u, first, v.native);
+  if (!v.is_int4) return dot_int8(codes, first, v);
   const ivec second = (ivec)vec_load((const float *)(a + (int64_t)MAX_BLOCKS * HALF));
   return ivec_dot_bytes(ivec_dot_bytes(none, codes & 0x0f0f0f0f, first, v.native), codes >> 4 & 0x0f0f0f0f, second,
                         v.native);
@@ -66,7 +79,7 @@ CPU_INLINE ivec dot_codes(uvec codes, const int8_t *a, variant v) {
 CPU_INLINE vec add_blocks(vec sums, stream w, const rounded_row *a, int64_t b, int64_t left, int64_t in_row,
                           variant v) {
   const vec scales = vec_read(w.scales, MOE_BFLOAT16, b, left), both = scales * vec_load(a->scales + b);
-  const vec zero_points = v.is_int4 ? to_floats(read_bytes(w.zero_points + b, in_row)) / 16 : vec_of(INT8_ZERO_POINT);
+  const vec zero_points = v.is_int4 ? to_floats(read_bytes(w.zero_points + b, in_row)) / 16 : vec_of((float)int8_zero_point(v));
   sums -= scales * vec_load(a->sums + b) * zero_points;
   const int32_t lanes_in_block = (int32_t)block_bytes(v) / 4;
   UNROLL for (int32_t lane = 0; lane < LANES * lanes_in_block; lane += LANES) {
@@ -125,14 +138,8 @@ static void stream_variant(const cpu_matmul *p, cpu_weights w, const rounded_row
     stream_weights(p, w, rows, (variant){.is_int4 = false, .native = true});
   else if (is_int4)
     stream_weights(p, w, rows, (variant){.is_int4 = true, .native = false});
-  else if (SIGNED_CODES)
+  else
     stream_weights(p, w, rows, (variant){.is_int4 = false, .native = false});
-}
-
-// Without VNNI, x86 adds pairs of products in 16 bits, which those of int8 could overflow.
-bool cpu_streams_integers(moe_weight_format format) {
-  return format.dtype == MOE_BFLOAT16 &&
-         (format.encoding == MOE_INT4 || (format.encoding == MOE_INT8 && (SIGNED_CODES || is_native())));
 }
 
 void cpu_stream_integers(const cpu_matmul *matmul, cpu_weights w) {

@@ -245,7 +245,7 @@ void cpu_multiply_quantized(const cpu_matmul *matmul, cpu_weights w, bool transp
       transposed && matmul->m <= MAX_STREAMED_QUANTIZED ? matmul->k - matmul->k % MOE_WEIGHT_BLOCK : 0;
   cpu_matmul rest = *matmul;
   if (streamed > 0) {
-    if (cpu_streams_integers(w.format))
+    if (streams_integers(w.format))
       cpu_stream_integers(matmul, w);
     else
       WITH_CODES(w.format.encoding, stream_weights(matmul, w, CODES));

@@ -11,7 +11,7 @@
 //   vec_transpose                        of LANES vectors, in place
 //   ivec_dot_bytes                       adds to each lane the products of its four codes and four signed bytes.
 //                                        `native` takes the instruction for it, where MAY_HAVE_BYTE_DOT. Without
-//                                        SIGNED_CODES the codes are unsigned, and below 128 unless `native`.
+//                                        SIGNED_CODES the codes are unsigned, and at most 128 unless `native`.
 //   vec_permute                          lanes by their numbers. With HAS_16_LANES only a number's low 4 bits count.
 #pragma once
 #include "../cpu.h"

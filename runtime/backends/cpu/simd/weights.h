@@ -41,7 +41,9 @@ void cpu_multiply_quantized(const cpu_matmul *matmul, cpu_weights w, bool transp
 
 // The same for those few rows and transposed weights, over the whole blocks, where the first function allows it
 // (integer_streams.c).
-bool cpu_streams_integers(moe_weight_format format) PER_ISA(cpu_streams_integers);
+static inline bool streams_integers(moe_weight_format format) {
+  return format.dtype == MOE_BFLOAT16 && (format.encoding == MOE_INT4 || format.encoding == MOE_INT8);
+}
 void cpu_stream_integers(const cpu_matmul *matmul, cpu_weights w) PER_ISA(cpu_stream_integers);
 
 // The type of a left side that `multiply_by_weights` reads with no further copy.
