@@ -16,8 +16,9 @@ return function(label, size)
     local now = core.clock()
     if done < size and now - shown_at < (width and 0.1 or 5) then return end
     shown_at, first = now, first or done
-    local speed = (done - first) / 1e6 / math.max(now - started, 1e-3)
-    local line = ("%s: %.0f of %.0f MB, %.1f MB/s"):format(label:gsub("%c", " "), done / 1e6, size / 1e6, speed)
+    local line = ("%s: %.0f of %.0f MB"):format(label:gsub("%c", " "), done / 1e6, size / 1e6)
+    -- A resumed download starts with bytes that took no time.
+    if done > first then line = ("%s, %.1f MB/s"):format(line, (done - first) / 1e6 / math.max(now - started, 1e-3)) end
     if not width then return io.stderr:write(line, "\n") end
     local filled = math.floor(24 * done / size)
     line = ("[%s%s] %s"):format(("#"):rep(filled), ("."):rep(24 - filled), line)
