@@ -76,6 +76,12 @@ describe("an error", function()
     raises("the options are", moe.optim.SGD, moe.nn.Linear(1, 1), { colour = 1 })
   end)
 
+  it("for a missing or wrong number names it", function()
+    raises("arange: a bound or step must be a finite number", moe.arange, nil, 3)
+    raises("cumprod: dim must be an integer, not nil", moe.ones({ 3 }).cumprod, moe.ones { 3 })
+    raises("the step must be a finite number, not a moe.Tensor", moe.optim.schedule.constant(), moe.ones {})
+  end)
+
   it("for a setting that would be ignored says so", function()
     local a = moe.ones { 2, 3 }
     raises("a dimension or a list of them", a.sum, a, { dim = 2 })

@@ -38,7 +38,7 @@ function Progress:update(done, items, status)
   self._items = self._items + items
   if done < o.total and now - self._shown_at < (self._width and REDRAW_SECONDS or LINE_SECONDS) then return end
   self._shown_at = now
-  local note, elapsed = status and tostring(status()) .. "  " or "", core.clock() - self._started
+  local note, elapsed = status and tostring((status())) .. "  " or "", core.clock() - self._started
   local left = clock_text(elapsed / math.max(1, done - o.done) * math.max(0, o.total - done))
   local text = ("%s %d/%d  %s%.0f %s/s  %s left"):format(
     o.label,

@@ -50,7 +50,9 @@ local DECAY = check.merge(WARMUP, { steps = { "count", required = true }, min_fa
 schemas.register(DECAY, "moe.optim.schedule.cosine", "moe.optim.schedule.linear")
 
 local function after_warmup(warmup, shape)
-  return schedule.from(function(step) return step <= warmup and step / warmup or shape(step) end)
+  return schedule.from(function(step)
+    return check.value("schedule", "the step", "number", step) <= warmup and step / warmup or shape(step)
+  end)
 end
 
 -- `fall` maps the share of the decay that has passed, from 0 to 1, to a factor from 1 to 0.

@@ -99,7 +99,7 @@ function create.arange(...)
   if #numbers > 3 then check.fail("arange: expected no more arguments, got %s", check.describe(numbers[4])) end
   if #numbers < 2 then numbers = { 0, numbers[1] } end
   local start, stop, step = numbers[1], numbers[2], numbers[3] or 1
-  for _, number in pairs { start, stop or false, step } do
+  for _, number in ipairs { start or false, stop or false, step } do
     check.value("arange", "a bound or step", "number", number)
   end
   if step == 0 then check.fail("arange: the step must not be 0") end

@@ -111,7 +111,7 @@ end
 ---@return moe.Tensor
 function Tensor:cumprod(dim)
   local product, reach = (self:is_floating_point() and self:float() or self:long()):clone(), 1
-  while reach < self:size(dim) do
+  while reach < self:size(check.value("cumprod", "dim", "integer", dim)) do
     product, reach = product * shifted(product, dim, reach, 1), 2 * reach
   end
   return self:is_floating_point() and product:to(self.dtype) or product
