@@ -11,11 +11,12 @@ return function(label, size)
   if (size or 0) < MIN_SHOWN_BYTES or variables.is_on("HF_HUB_DISABLE_PROGRESS_BARS") then
     return function() end
   end
-  local width, started, shown_at, first = core.terminal_width(2), core.clock(), -math.huge, nil
+  local width, started, shown_at = core.terminal_width(2), core.clock(), -math.huge
+  local first, shown
   return function(done)
     local now = core.clock()
-    if done < size and now - shown_at < (width and 0.1 or 5) then return end
-    shown_at, first = now, first or done
+    if done == shown or done < size and now - shown_at < (width and 0.1 or 5) then return end
+    shown_at, first, shown = now, first or done, done
     local line = ("%s: %.0f of %.0f MB"):format(label:gsub("%c", " "), done / 1e6, size / 1e6)
     -- A resumed download starts with bytes that took no time.
     if done > first then line = ("%s, %.1f MB/s"):format(line, (done - first) / 1e6 / math.max(now - started, 1e-3)) end
