@@ -51,7 +51,8 @@ schemas.register(DECAY, "moe.optim.schedule.cosine", "moe.optim.schedule.linear"
 
 local function after_warmup(warmup, shape)
   return schedule.from(function(step)
-    return check.value("schedule", "the step", "number", step) <= warmup and step / warmup or shape(step)
+    check.value("schedule", "the step", "number", step)
+    return step <= warmup and step / warmup or shape(step)
   end)
 end
 

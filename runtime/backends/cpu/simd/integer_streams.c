@@ -79,7 +79,8 @@ CPU_INLINE ivec dot_codes(uvec codes, const int8_t *a, variant v) {
 CPU_INLINE vec add_blocks(vec sums, stream w, const rounded_row *a, int64_t b, int64_t left, int64_t in_row,
                           variant v) {
   const vec scales = vec_read(w.scales, MOE_BFLOAT16, b, left), both = scales * vec_load(a->scales + b);
-  const vec zero_points = v.is_int4 ? to_floats(read_bytes(w.zero_points + b, in_row)) / 16 : vec_of((float)int8_zero_point(v));
+  const vec zero_points =
+      v.is_int4 ? to_floats(read_bytes(w.zero_points + b, in_row)) / 16 : vec_of((float)int8_zero_point(v));
   sums -= scales * vec_load(a->sums + b) * zero_points;
   const int32_t lanes_in_block = (int32_t)block_bytes(v) / 4;
   UNROLL for (int32_t lane = 0; lane < LANES * lanes_in_block; lane += LANES) {
