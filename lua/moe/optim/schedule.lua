@@ -51,7 +51,7 @@ schemas.register(DECAY, "moe.optim.schedule.cosine", "moe.optim.schedule.linear"
 
 local function after_warmup(warmup, shape)
   return schedule.from(function(step)
-    check.value("schedule", "the step", "number", step)
+    if type(step) ~= "number" then check.fail("schedule: the step must be a number, not %s", check.describe(step)) end
     return step <= warmup and step / warmup or shape(step)
   end)
 end
