@@ -110,8 +110,9 @@ end
 ---@param dim integer
 ---@return moe.Tensor
 function Tensor:cumprod(dim)
+  check.value("cumprod", "dim", "integer", dim)
   local product, reach = (self:is_floating_point() and self:float() or self:long()):clone(), 1
-  while reach < self:size(check.value("cumprod", "dim", "integer", dim)) do
+  while reach < self:size(dim) do
     product, reach = product * shifted(product, dim, reach, 1), 2 * reach
   end
   return self:is_floating_point() and product:to(self.dtype) or product
