@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file
 
-from peer import best_ms, training_type
+from peer import best_ms, choose_dtype
 
 
 def generation(model, request: dict, results: list):
@@ -37,7 +37,7 @@ def training(model, request: dict, results: list):
 
 def measure(request: dict, way: str) -> dict:
     trains, device = request["part"] == "train", request["device"]
-    dtype, remark = training_type(request["dtype"], device) if trains else (getattr(torch, request["dtype"]), "")
+    dtype, remark = choose_dtype(request["dtype"], device, trains)
     model = transformers.AutoModelForCausalLM.from_pretrained(
         request["model"], dtype=dtype, experts_implementation=way).to(device)
     ids, results = load_file(request["inputs"])["ids"].to(device), []

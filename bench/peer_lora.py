@@ -11,12 +11,12 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from peer import training_type
+from peer import choose_dtype
 
 
 def measure(request: dict, way: str) -> dict:
     layers = {"num_hidden_layers": request["layers"]} if "layers" in request else {}
-    dtype, remark = training_type("bfloat16", request["device"])
+    dtype, remark = choose_dtype("bfloat16", request["device"], trains=True)
     base = transformers.AutoModelForCausalLM.from_pretrained(
         request["model"], dtype=dtype, experts_implementation=way, **layers).to(request["device"])
     model = peft.PeftModel.from_pretrained(base, request["adapter"], is_trainable=True).train()
