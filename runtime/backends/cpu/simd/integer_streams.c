@@ -57,8 +57,8 @@ CPU_INLINE int64_t block_bytes(variant v) { return v.is_int4 ? HALF : MOE_WEIGHT
 // VNNI wants unsigned codes.
 CPU_INLINE uint32_t int8_zero_point(variant v) { return v.native && !SIGNED_CODES ? 128 : 0; }
 
-// So does x86 without it, but adds pairs of products in 16 bits, which a code above 128 could overflow. So there the
-// codes give their signs to the other side.
+// Without VNNI, x86 multiplies unsigned by signed bytes and adds pairs of products in 16 bits. The codes' signs move to
+// `a` there, which leaves codes of at most 128, so that no pair overflows.
 CPU_INLINE ivec dot_int8(uvec codes, ivec a, variant v) {
   const ivec none = {0};
   if (v.native || SIGNED_CODES) return ivec_dot_bytes(none, codes ^ int8_zero_point(v) * 0x01010101u, a, v.native);
