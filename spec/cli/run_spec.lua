@@ -263,6 +263,26 @@ describe("./run", function()
       assert.matches("\n39 passed, 1 failed, 1 skipped\n$", ends_with(1, TOY .. "spec"))
     end)
 
+    it("runs each of a test's cleanups, the last first", function()
+      put("spec/toy_spec.lua", [[it("tidy", function() for i = 1, 3 do finally(function() io.write(i) end) end end)]])
+      has("321", ends_with(0, TOY .. "spec spec"))
+    end)
+
+    it("takes a helper of the caller's", function()
+      put("helper.lua", [[print "helped"]])
+      put("spec/toy_spec.lua", [[it("passes", function() end)]])
+      has("helped\n", ends_with(0, TOY .. "spec --helper helper.lua"))
+    end)
+
+    it("can pick a failure out of a long log", function()
+      put("spec/toy_spec.lua", [[it("wrong", function() assert(false, "a reason") end)]])
+      ends_with(1, TOY .. "spec >log; status=$?; seq 1000 >>log; exit $status")
+      local function shown() return ends_with(0, [[bash -c ". 'a project/tools/lib/tally.sh'; show_failures log"]]) end
+      assert.matches("^Failure %-> [^\n]*\nwrong\n[^\n]*a reason\n", shown())
+      ends_with(0, "seq 1000 >log")
+      assert.matches("\n1000\n$", shown())
+    end)
+
     it("counts a crash as a failure", function()
       put("spec/toy_spec.lua", [[os.execute "kill -KILL $PPID"]])
       assert.matches("\n0 passed, [1-9] failed\n$", ends_with(1, TOY .. "spec"))

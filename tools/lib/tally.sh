@@ -18,6 +18,11 @@ tally() {
   total_failed=$((total_failed + failed))
 }
 
+# show_failures LOG prints the start of each failure that busted has reported, or else the log's end.
+show_failures() {
+  { grep -aE -m 3 -A 40 '^((Failure|Error) -> |failed: |this share stopped in: )' "$1" || tail -n 60 "$1"; } | cut -c 1-300
+}
+
 # Prints the closing line of all the runs, and fails if one of them did.
 close_tally() {
   local line="$total_passed passed, $total_failed failed"

@@ -1,5 +1,5 @@
 -- Runs one share of the tests:  busted.lua INDEX COUNT PROGRESS_LOG [BUSTED ARGS]
--- A run that is not shared has "-" for its progress log, and may have a helper of its own.
+-- A run that is not shared has "-" for its progress log. A helper among its arguments takes the place of ours.
 local index, count = tonumber(table.remove(arg, 1)), tonumber(table.remove(arg, 1))
 local log_path = table.remove(arg, 1)
 
@@ -29,15 +29,31 @@ local function log_progress(busted)
   end
 end
 
+-- busted keeps only a test's last `finally`. This has it run them all, the last first.
+local function keep_every_finally(test)
+  local replace, cleanups = test.env.finally, {}
+  local function clean_up()
+    for i = #cleanups, 1, -1 do
+      cleanups[i]()
+    end
+  end
+  function test.env.finally(cleanup)
+    table.insert(cleanups, cleanup)
+    replace(clean_up)
+  end
+  return nil, true
+end
+
 -- A helper is the one hook that busted calls after it has started and before it reads the specs.
 package.preload.share = function()
   local busted = require "busted"
   for _, kind in ipairs { "it", "pending" } do
     busted.subscribe({ "register", kind }, function(name) return nil, is_ours(name) end, { priority = 1 })
   end
-  log_progress(busted)
+  busted.subscribe({ "test", "start" }, keep_every_finally, { predicate = function(test) return test.env end })
+  if log_path ~= "-" then log_progress(busted) end
 end
-if log_path ~= "-" then table.insert(arg, 1, "--helper=share") end
+table.insert(arg, 1, "--helper=share")
 table.insert(arg, 1, "--ignore-lua")
 
 require "busted.runner" { standalone = false }
