@@ -17,6 +17,10 @@ target_link_libraries(arm_products PRIVATE moe_cpu)
 add_executable(layer_example ../examples/layer.c)
 target_link_libraries(layer_example PRIVATE moe)
 
+# A rank forks as it exits, when Lua has already closed its libraries.
+add_library(slow_fork MODULE distributed/slow_fork.c)
+target_link_options(slow_fork PRIVATE LINKER:-z,nodelete)
+
 # The runtime's own objects, linked so that stress/failing.c sees their allocations.
 find_package(ZLIB REQUIRED)
 find_package(PkgConfig REQUIRED)

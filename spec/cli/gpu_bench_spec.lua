@@ -20,10 +20,14 @@ describe("the GPU benchmark", function()
     return output
   end
 
+  local function stand_in(program, script)
+    support.write_file(folder .. "/" .. program, "#!/bin/sh\n" .. script)
+    support.shell("chmod +x " .. quote(folder .. "/" .. program))
+  end
+
   local function beside_peer(status, script, arguments)
-    support.write_file(folder .. "/python", '#!/bin/sh\n[ "$1" = -c ] && exit\n' .. script)
-    support.shell("chmod +x " .. quote(folder .. "/python"))
-    return bench(status, "MOE_BENCH_PYTHON=" .. quote(folder .. "/python"), arguments)
+    stand_in("python", '[ "$1" = -c ] && exit\n' .. script)
+    return bench(status, ("PATH=%s:$PATH MOE_BENCH_PYTHON=%s/python"):format(quote(folder), quote(folder)), arguments)
   end
 
   local function answer(fields) return ([[echo '{"way": "a stand-in", "is_peer": true, %s}']]):format(fields) end
@@ -46,7 +50,13 @@ describe("the GPU benchmark", function()
   end)
 
   it("stops a process that hangs, and has time left for the rest", function()
-    local output = beside_peer(1, "exec sleep 600", "--time-limit 8 narrow wide")
+    -- Only the peer's wait is cut short, so a busy machine changes nothing.
+    stand_in(
+      "timeout",
+      [[case $* in *gpu_peer.py*) shift 3; set -- 0.1 "$@";; esac; PATH=${PATH#*:} exec timeout "$@"]]
+    )
+    local output = beside_peer(1, "exec sleep 600", "--time-limit 3000 narrow wide")
+    assert.is_true(tonumber(output:match("stopped after (%d+) s")) < 2000, output)
     assert.matches("PyTorch +FAILED: stopped after.*dense cuBLAS +%d.*\nwide: [^\n]*\n[^\n]*\n  luamoe +%d", output)
     has("not judged: narrow", output)
   end)

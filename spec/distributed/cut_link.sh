@@ -7,7 +7,9 @@ source "$(dirname "$0")/two_machines.sh"
 cd "$folder"
 
 cat >job.lua <<'END'
+assert(package.loadlib(os.getenv("MOE_BUILD") .. "/spec/libslow_fork.so", "*"))
 local moe = require "moe"
+moe.parallel.init() -- Starting may take longer than the timeout below.
 local world = moe.parallel.init({ timeout = 3 }).world
 for step = 1, math.huge do
   world:all_reduce(moe.ones { 4 })

@@ -53,16 +53,21 @@ static void kill_children(const char *list_path) {
     if (kill(-child, SIGKILL) != 0) kill(child, SIGKILL);
 }
 
+static _Noreturn void watch(pid_t launcher, const char *children_path) {
+  for (int file = 0; file < MAX_DESCRIPTORS; file++) close(file);  // The launcher waits until the rank's pipes close.
+  if (!ends_within(launcher, GRACE_SECONDS)) kill_children(children_path);
+  if (!ends_within(launcher, LAST_GRACE_SECONDS)) kill(launcher, SIGKILL);
+  _exit(0);
+}
+
 void start_watchdog(void) {
   const char *here = getenv("OMPI_COMM_WORLD_LOCAL_SIZE"), *in_all = getenv("OMPI_COMM_WORLD_SIZE");
   pid_t launcher = here && in_all && strcmp(here, in_all) != 0 ? find_launcher() : 0;
   char children[64];
   snprintf(children, sizeof children, "/proc/%d/task/%d/children", launcher, launcher);
-  if (!launcher || fork() != 0) return;
-  // The launcher kills this rank's process group, and waits until its pipes have closed.
-  setsid();
-  for (int file = 0; file < MAX_DESCRIPTORS; file++) close(file);
-  if (!ends_within(launcher, GRACE_SECONDS)) kill_children(children);
-  if (!ends_within(launcher, LAST_GRACE_SECONDS)) kill(launcher, SIGKILL);
-  _exit(0);
+  if (!launcher) return;
+  pid_t watchdog = fork();
+  if (watchdog == 0) watch(launcher, children);
+  // The launcher kills this rank's process group, perhaps before the child has run at all. So the parent takes it out.
+  if (watchdog > 0) setpgid(watchdog, watchdog);
 }
