@@ -16,7 +16,7 @@ parser:argument("text", "A file of real text.")
 parser:option("--model", "A folder or a name on the hub.", "ibm-granite/granite-3.1-1b-a400m-instruct")
 parser:option("--tokens", "How many of the text's tokens are predicted, in windows of 512.", "4096", tonumber)
 parser:option("--q4-0", "The folder that peer_q4_0.py has written for this model.")
-parser:flag("--decoding", "Work in bfloat16 on 8 tokens at a time, so that int8 and int4 round their inputs too.")
+parser:option("--step", "Work in bfloat16, on this many tokens at a time.", nil, tonumber):choices { "8", "512" }
 local args = parser:parse()
 
 local ids = moe.tensor(moe.hf.tokenizer(args.model):encode(moe.data.read_text(args.text)), { dtype = "int64" })
@@ -34,11 +34,11 @@ end
 local baseline
 
 -- As `perplexity`, but through a KV cache.
-local function decoding_perplexity(model)
-  local WINDOW, STEP, loss, cache = 512, 8, 0, nil
-  for done = 0, args.tokens - 1, STEP do
+local function perplexity_in_steps(model)
+  local WINDOW, loss, cache = 512, 0, nil
+  for done = 0, args.tokens - 1, args.step do
     if done % WINDOW == 0 then cache = moe.models.KVCache() end
-    local count = math.min(STEP, args.tokens - done)
+    local count = math.min(args.step, args.tokens - done)
     local logits = moe.no_grad(model, ids:narrow(1, done + 1, count):unsqueeze(1), { past_key_values = cache })
     loss = loss + count * moe.cross_entropy(logits[1]:float(), ids:narrow(1, done + 2, count)):item()
   end
@@ -50,8 +50,8 @@ local function measure(label, name, encoding, bytes)
   collectgarbage()
   collectgarbage()
   moe.empty_cache()
-  local model = moe.hf.load(name, { quantize = encoding, dtype = args.decoding and "bfloat16" or "float32" })
-  local perplexity = args.decoding and decoding_perplexity(model) or model:perplexity(ids)
+  local model = moe.hf.load(name, { quantize = encoding, dtype = args.step and "bfloat16" or "float32" })
+  local perplexity = args.step and perplexity_in_steps(model) or model:perplexity(ids)
   baseline, bytes = baseline or perplexity, encoding and saved_bytes(model) or bytes
   local size = bytes and ("%.1f MB"):format(bytes / 1e6) or ""
   print(("%-12s perplexity %.3f  %+.2f%%  %s"):format(label, perplexity, 100 * (perplexity / baseline - 1), size))

@@ -121,28 +121,43 @@ describe("the CPU's quantized kernels", function()
         for i, got in ipairs(run(layer, experts)) do
           checksum = core.crc32(checksum, (core.encode(got)))
           local error = ((got - wanted[i]):abs():max() / wanted[i]:abs():max()):item()
-          worst = error <= worst and worst or error
+          worst = (error > worst or error ~= error) and error or worst
         end
       end
     end
-    -- In bfloat16, a few rows are rounded to int8 for integer weights. These depths end in part of a vector.
-    local worst_rounded = 0
-    for i, sizes in ipairs { { 1, 96 }, { 3, 736 }, { 8, 4200 }, { 40, 300 }, { 2, 96 }, { 1, 4896 }, { 9, 70 } } do
-      local layer = moe.quantize(moe.nn.Linear(sizes[2], 37, { dtype = "bfloat16" }), i <= 4 and "int4" or "int8")
-      local x = moe.randn(sizes, { dtype = "bfloat16" })
-      local got, want = layer(x), moe.linear(x:float(), layer.weight:dequantize():float(), layer.bias:float())
+    -- In bfloat16, rows may be rounded to integers. These sizes end in part of a vector, a block or a tile.
+    local worst_rounded, BFLOAT16 = 0, { dtype = "bfloat16" }
+    local function compare(got, want)
       checksum = core.crc32(checksum, (core.encode(got)))
       local error = ((got:float() - want):abs():max() / want:abs():max()):item()
-      worst_rounded = error <= worst_rounded and worst_rounded or error
-      x[1]:narrow(1, 5, 1):fill_(0 / 0)
-      assert(layer(x)[1]:isnan():all():item())
+      worst_rounded = (error > worst_rounded or error ~= error) and error or worst_rounded
     end
-    -- The largest codes times the largest inputs, of either sign, overflow no partial sum.
-    for _, signs in ipairs { { 1, 1 }, { 1, -1 }, { -1, 1 }, { -1, -1 } } do
-      local layer = moe.nn.Linear(64, 3, { dtype = "bfloat16", bias = false })
-      layer.weight:detach():fill_(signs[1])
-      local got = moe.quantize(layer, "int8")(moe.ones({ 1, 64 }, { dtype = "bfloat16" }) * signs[2])
-      assert((got:float() - 64 * signs[1] * signs[2]):abs():max():item() <= 0.5)
+    local SIZES = { { 1, 96 }, { 3, 736 }, { 8, 4200 }, { 2, 4896 }, { 9, 70 }, { 40, 300 }, { 171, 1130 } }
+    for _, encoding in ipairs { "int4", "int8" } do
+      for _, sizes in ipairs(SIZES) do
+        local layer = moe.quantize(moe.nn.Linear(sizes[2], 37, BFLOAT16), encoding)
+        local x = moe.randn(sizes, BFLOAT16)
+        compare(layer(x), moe.linear(x:float(), layer.weight:dequantize():float(), layer.bias:float()))
+        x[1]:narrow(1, 5, 1):fill_(0 / 0)
+        assert(layer(x)[1]:isnan():all():item() and layer(x):isnan():sum():item() == 37)
+      end
+      local options = { d_model = 96, d_ff = 610, num_experts = 3, gated = true, bias = true, dtype = "bfloat16" }
+      local experts = moe.Experts(options)
+      local plain = experts:clone():to("float32")
+      for _, key in ipairs { "w_gate", "w_up", "w_down" } do
+        plain[key]:detach():copy_(quantized.encode(experts[key], encoding))
+      end
+      for _, rows in ipairs { 10, 330 } do
+        local x, plan = moe.randn({ rows, 96 }, BFLOAT16), quantized.plan(rows, 3, 2)
+        compare(experts(x, plan), plain(x:float(), plan))
+      end
+      -- The largest codes times the largest inputs, of either sign, overflow no partial sum.
+      for _, case in ipairs { { 1, 1, 1 }, { 1, -1, 1 }, { -1, 1, 1 }, { -1, -1, 1 }, { 1, 1, 9 }, { 1, -1, 9 } } do
+        local layer = moe.nn.Linear(64, 3, { dtype = "bfloat16", bias = false })
+        layer.weight:detach():fill_(case[1]):narrow(2, 1, 1):fill_(0)
+        local x = moe.ones({ case[3], 64 }, BFLOAT16) * case[2]
+        compare(moe.quantize(layer, encoding)(x), moe.linear(x:float(), layer.weight:dequantize():float()))
+      end
     end
     print(checksum, worst < 2e-5 and worst_rounded < 2e-2)
   ]]

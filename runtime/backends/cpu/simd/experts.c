@@ -7,7 +7,7 @@ enum { STEP_SIZE = CPU_TILE_ROWS * CPU_UNIT_STEP };
 
 // One thread's buffers.
 typedef struct {
-  float projections[MOE_MAX_PROJECTIONS][STEP_SIZE];  // [rows, units_at_once]: pre-activations.
+  float projections[MOE_MAX_PROJECTIONS][BLOCK_SIZE];  // [rows, units_at_once]: pre-activations.
   float hidden[BLOCK_SIZE];
   float x[];
 } buffers;
@@ -20,8 +20,12 @@ typedef struct {
   float *hidden;   // [rows, d_ff], when the two projections run apart.
 } forward_job;
 
-// A few rows stream the weights, and gain from long runs of them. More rows are activated while they are in the cache.
-static int64_t units_at_once(int64_t rows) { return rows <= MAX_STREAMED ? STEP_SIZE / MAX_STREAMED : CPU_UNIT_STEP; }
+// A few rows stream the weights, and gain from long runs of them. Rows that are rounded to integers are rounded again
+// for each run. Others are activated while they are in the cache.
+static int64_t units_at_once(const moe_experts_args *args, int64_t rows) {
+  if (rows <= MAX_STREAMED) return STEP_SIZE / MAX_STREAMED;
+  return has_integer_tiles(args->weight_format) ? block_units(rows) : CPU_UNIT_STEP;
+}
 
 // Turns a step of pre-activations into hidden units, and saves them if a backward pass will follow.
 static void activate_step(const moe_experts_args *args, expert_block step, const buffers *own, int64_t column,
@@ -30,13 +34,13 @@ static void activate_step(const moe_experts_args *args, expert_block step, const
   const moe_clamping clamping = args->clamping;
   const moe_dtype dtype = args->dtype;
   const int projections = args->projections;
+  const int64_t at_once = units_at_once(args, step.rows);
   void *saved = args->preactivation ? preactivations_of(args, &step, step.first_unit) : NULL;
   for (int64_t r = 0; r < step.rows; r++)
     for (int64_t j = 0; j < step.units; j += BUNDLE) {
       bundle product = bundle_of(1);
       for (int f = 0; f < projections; f++) {
-        bundle p =
-            bundle_read(own->projections[f], MOE_FLOAT32, r * units_at_once(step.rows) + column + j, step.units - j);
+        bundle p = bundle_read(own->projections[f], MOE_FLOAT32, r * at_once + column + j, step.units - j);
         if (saved) bundle_write(saved, dtype, (r * projections + f) * step.units + j, step.units - j, p);
         if (f == 1 && clamping.limit > 0) p = bundle_clamp(clamping.limit, p).value;
         product = f == 0 ? bundle_gate(activation, clamping, p).value : bundle_times(product, p);
@@ -57,13 +61,13 @@ static void multiply_up(const moe_experts_args *args, const expert_block *block,
                                      .a = x,
                                      .bias = bias_of(args->up[f], args->weight_format, block->expert, first),
                                      .out = own->projections[f],
-                                     .out_ld = units_at_once(block->rows),
+                                     .out_ld = units_at_once(args, block->rows),
                                      .b_goes_on = first + count < args->d_ff});
   }
 }
 
 static cpu_matrix project_up(const moe_experts_args *args, const expert_block *block, cpu_matrix x, buffers *own) {
-  const int64_t ld = padded_stride(block->units), at_once = units_at_once(block->rows);
+  const int64_t ld = padded_stride(block->units), at_once = units_at_once(args, block->rows);
   for (int64_t done = 0; done < block->units; done += CPU_UNIT_STEP) {
     expert_block step = *block;
     step.first_unit += done;

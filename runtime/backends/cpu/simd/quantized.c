@@ -239,20 +239,23 @@ CPU_INLINE void stream_weights(const cpu_matmul *p, cpu_weights w, moe_weight_en
   }
 }
 
-// The streams leave a last block that is not whole to the tiles.
+// Returns false if there is no faster way for these transposed weights than decoding them to tiles.
+static bool multiply_whole_blocks(const cpu_matmul *matmul, cpu_weights w) {
+  if (matmul->m > MAX_STREAMED_QUANTIZED) return cpu_multiply_integer_tiles(matmul, w);
+  if (multiplies_integers(w.format))
+    cpu_stream_integers(matmul, w);
+  else
+    WITH_CODES(w.format.encoding, stream_weights(matmul, w, CODES));
+  return true;
+}
+
 void cpu_multiply_quantized(const cpu_matmul *matmul, cpu_weights w, bool transposed) {
-  const int64_t streamed =
-      transposed && matmul->m <= MAX_STREAMED_QUANTIZED ? matmul->k - matmul->k % MOE_WEIGHT_BLOCK : 0;
   cpu_matmul rest = *matmul;
-  if (streamed > 0) {
-    if (streams_integers(w.format))
-      cpu_stream_integers(matmul, w);
-    else
-      WITH_CODES(w.format.encoding, stream_weights(matmul, w, CODES));
-    rest.k -= streamed;
-    rest.a = matrix_from(rest.a, 0, streamed);
+  if (transposed && matmul->k >= MOE_WEIGHT_BLOCK && multiply_whole_blocks(matmul, w)) {
+    rest.k %= MOE_WEIGHT_BLOCK;
+    rest.a = matrix_from(rest.a, 0, matmul->k - rest.k);
     rest.bias = NULL;
     rest.accumulate = true;
   }
-  if (rest.k > 0) multiply_by_tiles(&rest, weights_from(w, 0, streamed), transposed);
+  if (rest.k > 0) multiply_by_tiles(&rest, weights_from(w, 0, matmul->k - rest.k), transposed);
 }

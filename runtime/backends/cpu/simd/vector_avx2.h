@@ -7,6 +7,8 @@
 enum { LANES = 8, REGISTERS = 16, MAY_HAVE_BYTE_DOT = 0, SIGNED_CODES = 0 };
 #include "vector_types.h"
 
+#define HAS_INTEGER_TILES  // integer_tiles.c is written for this set alone.
+
 CPU_INLINE __m256i first_lanes(int count) { return (__m256i)((ivec){0, 1, 2, 3, 4, 5, 6, 7} < count); }
 CPU_INLINE vec vec_load_part(const float *from, int count) { return _mm256_maskload_ps(from, first_lanes(count)); }
 CPU_INLINE void vec_store_part(float *to, vec v, int count) { _mm256_maskstore_ps(to, first_lanes(count), v); }

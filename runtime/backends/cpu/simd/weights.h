@@ -41,10 +41,20 @@ void cpu_multiply_quantized(const cpu_matmul *matmul, cpu_weights w, bool transp
 
 // The same for those few rows and transposed weights, over the whole blocks, where the first function allows it
 // (integer_streams.c).
-static inline bool streams_integers(moe_weight_format format) {
+static inline bool multiplies_integers(moe_weight_format format) {
   return format.dtype == MOE_BFLOAT16 && (format.encoding == MOE_INT4 || format.encoding == MOE_INT8);
 }
 void cpu_stream_integers(const cpu_matmul *matmul, cpu_weights w) PER_ISA(cpu_stream_integers);
+
+// And for more rows. Each call rounds all of `a`. It returns false unless the first function holds (integer_tiles.c).
+static inline bool has_integer_tiles(moe_weight_format format) {
+#ifdef HAS_INTEGER_TILES
+  return multiplies_integers(format) && !multiplies_pairs(format.dtype);
+#else
+  return false;
+#endif
+}
+bool cpu_multiply_integer_tiles(const cpu_matmul *matmul, cpu_weights w) PER_ISA(cpu_multiply_integer_tiles);
 
 // The type of a left side that `multiply_by_weights` reads with no further copy.
 static inline moe_dtype left_type(moe_weight_format format) {
