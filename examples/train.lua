@@ -193,6 +193,7 @@ local function main()
   if not saved then runs.set_aside(args.out) end
   local done = args.resume and moe.load(args.out .. "/checkpoint", run).step or 0
   report = moe.Report(args.out, { model = model, title = ("%s with %s"):format(args.model, args.policy), done = done })
+  moe.empty_cache() -- Reading the data has left blocks of sizes that training never asks for.
   local scores = fit(run, done, steps)
   if not scores then return end
   survey(recipe.classes)
