@@ -15,20 +15,17 @@ typedef struct {
   float sums[MAX_BLOCKS];  // Of the rounded values, for the weights' zero points.
 } rounded_row;
 
-typedef int8_t byte_vec __attribute__((vector_size(LANES)));
 typedef uint8_t code_vec __attribute__((vector_size(sizeof(vec))));
 
 static void round_block(rounded_row *to, bool is_int4, int64_t block, const float *values) {
   const float whole = 12582912;  // 1.5 * 2^23, beside which a float has no fraction.
-  vec largest = vec_of(0), sum = vec_of(0);
-  UNROLL for (int i = 0; i < MOE_WEIGHT_BLOCK; i += LANES) largest = vec_max(largest, vec_abs(vec_load(values + i)));
-  const float scale = fmaxf(vec_largest(largest) / 127, 1e-30f), inverse = 1 / scale;
+  const float scale = scale_of_block(values, INT8_MAX), inverse = 1 / scale;
+  vec sum = vec_of(0);
   UNROLL for (int i = 0; i < MOE_WEIGHT_BLOCK; i += LANES) {
     const vec rounded = vec_load(values + i) * inverse + whole - whole;
-    const byte_vec bytes = __builtin_convertvector(__builtin_convertvector(rounded, ivec), byte_vec);
     const int64_t at =
         is_int4 ? (i / HALF * (int64_t)MAX_BLOCKS + block) * HALF + i % HALF : block * MOE_WEIGHT_BLOCK + i;
-    memcpy(to->values + at, &bytes, sizeof bytes);
+    ivec_store_signed_bytes(to->values + at, __builtin_convertvector(rounded, ivec));
     sum += rounded;
   }
   to->scales[block] = scale;

@@ -23,10 +23,7 @@ CPU_INLINE int64_t block_words(bool is_int4) { return code_words(is_int4) + 2; }
 // The last word is the sum of the rounded values.
 CPU_INLINE void round_block(float *to, const float *values, bool is_int4) {
   enum { COUNT = MOE_WEIGHT_BLOCK / LANES };
-  const float top = is_int4 ? INT8_MAX : INT16_MAX;
-  vec largest = vec_of(0);
-  UNROLL for (int64_t v = 0; v < COUNT; v++) largest = vec_max(largest, vec_abs(vec_load(values + v * LANES)));
-  const float scale = fmaxf(vec_largest(largest) * (1 / top), 1e-30f), inverse = 1 / scale;
+  const float scale = scale_of_block(values, is_int4 ? INT8_MAX : INT16_MAX), inverse = 1 / scale;
   __m256i whole[COUNT];
   vec sum = vec_of(0);
   UNROLL for (int64_t v = 0; v < COUNT; v++) {

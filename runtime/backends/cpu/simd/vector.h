@@ -4,6 +4,7 @@
 //   vec_load_part, vec_store_part        the first `count` lanes, 0 < count < LANES; the rest load as 0
 //   uvec_load_halves, uvec_store_halves  16 bits in memory for each lane; the _some_ forms take a count as above
 //   ivec_load_bytes, ivec_load_signed_bytes  8 bits in memory for each lane
+//   ivec_store_signed_bytes              the same the other way, for lanes that fit
 //   vec_max, vec_min                     the second argument where either is NaN
 //   vec_sqrt, vec_ldexp                  the latter for whole exponents from -252 to 254
 //   vec_sum, vec_largest                 over the lanes

@@ -41,6 +41,11 @@ CPU_INLINE ivec ivec_load_signed_bytes(const uint8_t *from) {
   return (ivec)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)from));
 }
 
+CPU_INLINE void ivec_store_signed_bytes(int8_t *to, ivec v) {
+  __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
+  _mm_storel_epi64((__m128i *)to, _mm_packs_epi16(halves, halves));
+}
+
 CPU_INLINE ivec ivec_dot_bytes(ivec sums, uvec codes, ivec bytes, bool native) {
   return sums + (ivec)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)codes, (__m256i)bytes), _mm256_set1_epi16(1));
 }

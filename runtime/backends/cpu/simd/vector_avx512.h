@@ -34,6 +34,10 @@ CPU_INLINE ivec ivec_load_signed_bytes(const uint8_t *from) {
   return (ivec)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)from));
 }
 
+CPU_INLINE void ivec_store_signed_bytes(int8_t *to, ivec v) {
+  _mm_storeu_si128((__m128i *)to, _mm512_cvtepi32_epi8((__m512i)v));
+}
+
 #define HAS_16_LANES
 CPU_INLINE vec vec_permute(vec table, ivec indices) { return _mm512_permutexvar_ps((__m512i)indices, table); }
 // VNNI and BF16 are written as assembly, so that the compiler uses them nowhere else, and the same code runs on

@@ -49,6 +49,10 @@ CPU_INLINE void uvec_store_some_halves(uint16_t *to, uvec v, int count) {
 CPU_INLINE ivec ivec_load_bytes(const uint8_t *from) { return (ivec){from[0], from[1], from[2], from[3]}; }
 CPU_INLINE ivec ivec_load_signed_bytes(const uint8_t *from) { return (ivec_load_bytes(from) ^ 128) - 128; }
 
+CPU_INLINE void ivec_store_signed_bytes(int8_t *to, ivec v) {
+  UNROLL for (int lane = 0; lane < LANES; lane++) to[lane] = (int8_t)v[lane];
+}
+
 CPU_INLINE ivec ivec_dot_bytes(ivec sums, uvec codes, ivec bytes, bool native) {
 #ifdef __aarch64__
   if (native) {

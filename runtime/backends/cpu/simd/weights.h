@@ -33,6 +33,14 @@ CPU_INLINE ivec read_bytes(const uint8_t *from, int64_t left) {
   return wanted;
 }
 
+// The scale at which a block's largest input becomes the integer `top`. It is never too small to be inverted.
+CPU_INLINE float scale_of_block(const float *values, float top) {
+  vec largest = vec_of(0);
+  UNROLL for (int i = 0; i < MOE_WEIGHT_BLOCK; i += LANES) largest = vec_max(largest, vec_abs(vec_load(values + i)));
+  const float scale = vec_largest(largest) / top;
+  return scale > 1e-30f ? scale : 1e-30f;
+}
+
 // With no more rows than this, quantized weights go from memory to registers, and are never written as floats.
 enum { MAX_STREAMED_QUANTIZED = 8 };
 
