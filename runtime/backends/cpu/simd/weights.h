@@ -47,14 +47,12 @@ enum { MAX_STREAMED_QUANTIZED = 8 };
 // cpu_multiply with the weights as b: transposed, as a layer applies them, or else as they are stored (quantized.c).
 void cpu_multiply_quantized(const cpu_matmul *matmul, cpu_weights w, bool transposed) PER_ISA(cpu_multiply_quantized);
 
-// The same for those few rows and transposed weights, over the whole blocks, where the first function allows it
-// (integer_streams.c).
+// Whether the left side may be rounded to integers. Beside bfloat16's own rounding, that loses little.
 static inline bool multiplies_integers(moe_weight_format format) {
   return format.dtype == MOE_BFLOAT16 && (format.encoding == MOE_INT4 || format.encoding == MOE_INT8);
 }
-void cpu_stream_integers(const cpu_matmul *matmul, cpu_weights w) PER_ISA(cpu_stream_integers);
 
-// And for more rows. Each call rounds all of `a`. It returns false unless the first function holds (integer_tiles.c).
+// Whether that is also the fastest way for more than MAX_STREAMED_QUANTIZED rows.
 static inline bool has_integer_tiles(moe_weight_format format) {
 #ifdef HAS_INTEGER_TILES
   return multiplies_integers(format) && !multiplies_pairs(format.dtype);
@@ -62,6 +60,11 @@ static inline bool has_integer_tiles(moe_weight_format format) {
   return false;
 #endif
 }
+
+// A few rows times transposed weights, in integers, over the whole blocks (integer_streams.c).
+void cpu_stream_integers(const cpu_matmul *matmul, cpu_weights w) PER_ISA(cpu_stream_integers);
+
+// The same for more rows. It does nothing and returns false unless `has_integer_tiles` (integer_tiles.c).
 bool cpu_multiply_integer_tiles(const cpu_matmul *matmul, cpu_weights w) PER_ISA(cpu_multiply_integer_tiles);
 
 // The type of a left side that `multiply_by_weights` reads with no further copy.
