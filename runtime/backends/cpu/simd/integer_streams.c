@@ -49,7 +49,7 @@ typedef struct {
   bool is_int4, native;
 } variant;
 
-CPU_INLINE int64_t block_bytes(variant v) { return v.is_int4 ? HALF : MOE_WEIGHT_BLOCK; }
+CPU_INLINE int64_t code_bytes(variant v) { return block_bytes(v.is_int4 ? MOE_INT4 : MOE_INT8); }
 
 // VNNI wants unsigned codes.
 CPU_INLINE uint32_t int8_zero_point(variant v) { return v.native && !SIGNED_CODES ? 128 : 0; }
@@ -79,9 +79,9 @@ CPU_INLINE vec add_blocks(vec sums, stream w, const rounded_row *a, int64_t b, i
   const vec zero_points =
       v.is_int4 ? to_floats(read_bytes(w.zero_points + b, in_row)) / 16 : vec_of((float)int8_zero_point(v));
   sums -= scales * vec_load(a->sums + b) * zero_points;
-  const int32_t lanes_in_block = (int32_t)block_bytes(v) / 4;
+  const int32_t lanes_in_block = (int32_t)code_bytes(v) / 4;
   UNROLL for (int32_t lane = 0; lane < LANES * lanes_in_block; lane += LANES) {
-    const int64_t at = b * block_bytes(v) + 4 * (int64_t)lane, words = left * lanes_in_block - lane;
+    const int64_t at = b * code_bytes(v) + 4 * (int64_t)lane, words = left * lanes_in_block - lane;
     if (words <= 0) break;
     if (4 * lane % CACHE_LINE == 0) prefetch_far(w.codes + at + w.lead, CACHE_LINE);
     const ivec dots = dot_codes((uvec)vec_read(w.codes + at, MOE_FLOAT32, 0, words), a->values + at, v);
@@ -103,7 +103,7 @@ CPU_INLINE void stream_weights(const cpu_matmul *p, cpu_weights w, const rounded
   const moe_row_layout layout = moe_layout_of_row(w.format.encoding, w.inputs);
   const int64_t first = w.first_input / MOE_WEIGHT_BLOCK, blocks = p->k / MOE_WEIGHT_BLOCK;
   const int64_t in_row = w.inputs / MOE_WEIGHT_BLOCK - first;
-  const int64_t lead = ceil_div(BYTES_AHEAD, blocks * block_bytes(v)) * layout.bytes;
+  const int64_t lead = ceil_div(BYTES_AHEAD, blocks * code_bytes(v)) * layout.bytes;
   for (int64_t column = 0; column < p->n; column += LANES) {
     const int64_t columns = min64(LANES, p->n - column);
     for (int64_t r = 0; r < p->m; r++) {
@@ -111,7 +111,7 @@ CPU_INLINE void stream_weights(const cpu_matmul *p, cpu_weights w, const rounded
       for (int64_t c = columns; c < LANES; c++) sums[c] = vec_of(0);
       const uint8_t *start = (const uint8_t *)w.data + column * layout.bytes;
       for (int64_t c = 0; c < columns; c++, start += layout.bytes) {
-        const stream from = {start + first * block_bytes(v), start + layout.scales + 2 * first,
+        const stream from = {start + first * code_bytes(v), start + layout.scales + 2 * first,
                              start + layout.zero_points + first, lead};
         sums[c] = dot_row(from, &rows[r], blocks, in_row, v);
         for (int64_t at = layout.scales; at < layout.bytes; at += CACHE_LINE)

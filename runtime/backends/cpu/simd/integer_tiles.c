@@ -1,6 +1,6 @@
 // Many rows of bfloat16 times int4 or int8 weights, in AVX2's integers. Each block of a row is rounded with a scale of
-// its own, and a block's sum is then exact. A lane is a column of the result, and holds one word of its weights: four
-// int4 codes as bytes, which meet 8-bit inputs, or two int8 codes as halves, which meet 16-bit inputs.
+// its own, and a block's sum is then exact. A lane is a column of the result, and holds one 32-bit word of its weights:
+// four int4 codes as bytes, which meet 8-bit inputs, or two int8 codes as int16, which meet 16-bit inputs.
 #include "weights.h"
 
 #ifdef HAS_INTEGER_TILES
@@ -17,6 +17,7 @@ enum {
 // On both sides, a block is its codes, then its scale, and then what the zero points need.
 CPU_INLINE int64_t code_words(bool is_int4) { return MOE_WEIGHT_BLOCK / (is_int4 ? 4 : 2); }
 CPU_INLINE int64_t block_words(bool is_int4) { return code_words(is_int4) + 2; }
+CPU_INLINE int64_t stored_bytes(bool is_int4) { return block_bytes(is_int4 ? MOE_INT4 : MOE_INT8); }
 
 // ---- The left side
 
@@ -46,7 +47,7 @@ CPU_INLINE void round_block(float *to, const float *values, bool is_int4) {
 
 // ---- The right side. A panel is [blocks, block_words, VECTORS] vectors.
 
-// Bytes `first` and `first` + 1 of each word, as signed halves.
+// Bytes `first` and `first` + 1 of each word, as int16.
 CPU_INLINE vec widen_pair(vec words, int first) {
   const ivec order = ((lane_numbers() & 3) * 4 + first) * 0x01000100 + 0x01000000;
   return (vec)_mm256_srai_epi16(_mm256_shuffle_epi8((__m256i)words, (__m256i)order), 8);
@@ -72,13 +73,13 @@ CPU_INLINE void pack_codes(vec (*to)[VECTORS], int v, const uint8_t *const *rows
 // The last word of a block is the value of code 0. Columns past the last repeat it.
 CPU_INLINE void pack_panel(vec (*panel)[VECTORS], cpu_weights w, int64_t columns, int64_t blocks, bool is_int4) {
   const moe_row_layout layout = moe_layout_of_row(w.format.encoding, w.inputs);
-  const int64_t first = w.first_input / MOE_WEIGHT_BLOCK, block_bytes = MOE_WEIGHT_BLOCK / (is_int4 ? 2 : 1);
+  const int64_t first = w.first_input / MOE_WEIGHT_BLOCK;
   for (int v = 0; v < VECTORS; v++) {
     const uint8_t *rows[LANES];
     for (int c = 0; c < LANES; c++)
       rows[c] = (const uint8_t *)w.data + min64(v * LANES + c, columns - 1) * layout.bytes;
     for (int64_t b = 0; b < blocks; b += is_int4 ? 2 : 1)
-      pack_codes(panel + b * block_words(is_int4), v, rows, (first + b) * block_bytes, is_int4);
+      pack_codes(panel + b * block_words(is_int4), v, rows, (first + b) * stored_bytes(is_int4), is_int4);
     for (int64_t b = 0; b < blocks; b += LANES) {
       vec scales[LANES], offsets[LANES];
       UNROLL for (int c = 0; c < LANES; c++) {
@@ -99,7 +100,7 @@ CPU_INLINE void pack_panel(vec (*panel)[VECTORS], cpu_weights w, int64_t columns
 
 // ---- The product
 
-// A block of int4 is summed in halves: each gets 16 products of at most 15 * 127.
+// A block of int4 is summed in int16: each sum gets 16 products of at most 15 * 127.
 CPU_INLINE __m256i add_products(__m256i sums, vec codes, __m256i inputs, bool is_int4) {
   sums = is_int4 ? _mm256_add_epi16(sums, _mm256_maddubs_epi16((__m256i)codes, inputs))
                  : _mm256_add_epi32(sums, _mm256_madd_epi16((__m256i)codes, inputs));
@@ -149,8 +150,8 @@ CPU_INLINE void multiply_tile(const cpu_matmul *p, const float *left, vec (*pane
 CPU_INLINE void prefetch_weights(cpu_weights w, bool is_int4) {
   const moe_row_layout layout = moe_layout_of_row(w.format.encoding, w.inputs);
   const int64_t first = w.first_input / MOE_WEIGHT_BLOCK;
-  const int block_bytes = MOE_WEIGHT_BLOCK / (is_int4 ? 2 : 1);
-  prefetch_far((const char *)w.data + first * block_bytes, MAX_BLOCKS * block_bytes + CACHE_LINE);
+  const int bytes = (int)stored_bytes(is_int4);
+  prefetch_far((const char *)w.data + first * bytes, MAX_BLOCKS * bytes + CACHE_LINE);
   prefetch_far((const char *)w.data + layout.scales + 2 * first, 2 * CACHE_LINE);
 }
 
@@ -171,6 +172,7 @@ CPU_INLINE void multiply_part(const cpu_matmul *p, cpu_weights w, bool is_int4) 
     pack_panel(panel, weights_from(w, column, 0), step.n, blocks, is_int4);
     int64_t row = 0, asked = 0;
     for (; row + HEIGHT <= p->m; row += HEIGHT) {
+      // The next panel's prefetches are spread evenly over this one's tiles.
       for (; asked < WIDTH && asked * p->m <= (row + HEIGHT) * WIDTH; asked++)
         prefetch_weights(weights_from(w, column + WIDTH + asked, 0), is_int4);
       multiply_tile(&step, left, panel, row, HEIGHT, is_int4);

@@ -89,10 +89,6 @@ CPU_INLINE vec decode(const uint8_t *start, const span *s, moe_weight_encoding c
 #endif
 }
 
-CPU_INLINE int64_t block_bytes(moe_weight_encoding codes) {
-  return (int64_t)MOE_WEIGHT_BLOCK / 8 * moe_code_bits(codes);
-}
-
 // Rows are decoded a group at a time, so that no block waits for the scales that have just been stored.
 CPU_INLINE void widen(float *to, int64_t to_ld, cpu_weights w, moe_weight_encoding codes, int64_t rows,
                       int64_t blocks) {

@@ -21,6 +21,11 @@ static inline cpu_weights weights_from(cpu_weights w, int64_t output, int64_t in
   return w;
 }
 
+// Of one block's codes.
+CPU_INLINE int64_t block_bytes(moe_weight_encoding codes) {
+  return (int64_t)MOE_WEIGHT_BLOCK / 8 * moe_code_bits(codes);
+}
+
 CPU_INLINE vec to_floats(ivec v) { return __builtin_convertvector(v, vec); }
 
 // A whole vector of bytes may not be there, but one that ends with them is: the row's codes come before.
